@@ -1,0 +1,1 @@
+"""The `llmc` command: parses and prints, nothing else."""

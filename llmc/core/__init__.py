@@ -1,0 +1,1 @@
+"""What every other layer shares: errors, files, lazy weights, batches and the manifest."""

@@ -1,0 +1,27 @@
+"""The errors and warnings that users see. Each names the cause and the way out."""
+
+import warnings
+
+
+class LlmcError(Exception):
+    """Base of every error a user can cause."""
+
+
+class LlmcWarning(UserWarning):
+    """The work goes on, but not quite as the user may expect."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LlmcWarning, stacklevel=2)
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A value from a user's file, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(names: list[str], limit: int = 5) -> str:
+    """The first few of many names."""
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

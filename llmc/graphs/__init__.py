@@ -1,0 +1,1 @@
+"""Traces architectures into ONNX graphs of llmc ops, and transforms those graphs."""
