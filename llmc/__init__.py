@@ -10,14 +10,14 @@ __all__ = ["Completion", "Engine", "LlmcError", "__version__", "build", "load"]
 
 # Imported on first use, so that `llmc --help` pays for none of them.
 _HOMES = {
-    "build": "llmc.convert.build",
+    "build": "llmc.building",
     "load": "llmc.runtime.engine",
     "Engine": "llmc.runtime.engine",
     "Completion": "llmc.runtime.completion",
 }
 
 if _TYPE_CHECKING:
-    from llmc.convert.build import build
+    from llmc.building import build
     from llmc.runtime.completion import Completion
     from llmc.runtime.engine import Engine, load
 else:

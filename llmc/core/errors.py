@@ -7,6 +7,14 @@ class LlmcError(Exception):
     """Base of every error a user can cause."""
 
 
+class CheckFailed(LlmcError):
+    """An engine's outputs differ from its golden's."""
+
+
+class QueueFull(LlmcError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
 class LlmcWarning(UserWarning):
     """The work goes on, but not quite as the user may expect."""
 

@@ -1,0 +1,35 @@
+"""Backends compile and run an engine's graphs. They see tensors, never requests."""
+
+from pathlib import Path
+from typing import Any
+
+from llmc.backends.executor import Executor
+from llmc.core.extras import require
+from llmc.core.manifest import Manifest
+from llmc.core.options import LoadOptions
+
+
+def compile_graphs(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """Add to a new engine what its target compiles ahead of time. Returns the manifest's `backend` entry."""
+    if manifest.target != "tensorrt":
+        return {}
+    from llmc.backends.tensorrt import compile_engines
+
+    return compile_engines(folder, manifest)
+
+
+def open_executor(folder: Path, manifest: Manifest, options: LoadOptions) -> Executor:
+    if manifest.target in ("cpu", "ort-cuda"):
+        require("onnxruntime", manifest.target, f"An engine for {manifest.target}")
+        from llmc.backends.onnxruntime.executor import OrtExecutor
+
+        return OrtExecutor(folder, manifest, options)
+    for module in ("torch", "triton"):
+        require(module, "cuda", f"An engine for {manifest.target}")
+    from llmc.backends.cuda.executor import CudaExecutor
+
+    if manifest.target == "tensorrt":
+        from llmc.backends.tensorrt import load_model
+
+        return CudaExecutor(folder, manifest, options, load_model)
+    return CudaExecutor(folder, manifest, options)

@@ -1,0 +1,187 @@
+"""Runs steps on a GPU: one upload, one graph replay, one download, with the host a step ahead."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from llmc.backends.adapters import slot_contents
+from llmc.backends.cuda.buckets import Shape, captured_shapes, choose
+from llmc.backends.cuda.gpu import Gpu
+from llmc.backends.cuda.model import Model, load_model
+from llmc.backends.cuda.program import Program, sized
+from llmc.backends.cuda.sampler import Sampler
+from llmc.backends.cuda.tuning import fastest
+from llmc.backends.cuda.upload import Layout, Uploader
+from llmc.backends.executor import Limits, pool_blocks
+from llmc.core.batch import Batch, StepOutput, empty_batch
+from llmc.core.graph import cache_bytes_per_token, tap_names
+from llmc.core.graph_files import GRAPH_FILE, load_graph
+from llmc.core.manifest import Manifest
+from llmc.core.options import LoadOptions
+from llmc.core.progress import progress
+from llmc.ops.device import TORCH_DTYPES
+
+_DEPTH = 2
+_MAX_SMALL_DECODE = 16
+_INTERPRETER_CACHE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step of one shape, bound to its memory. Calling it queues the step."""
+
+    layout: Layout
+    run: Callable[[], None]
+    tensors: dict[str, torch.Tensor]
+
+    def __call__(self) -> None:
+        self.run()
+
+
+class CudaExecutor:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        options: LoadOptions,
+        load: Callable[[Path, Manifest, LoadOptions, Gpu], Model] = load_model,
+    ) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._gpu = gpu = Gpu(folder, manifest, options)
+        with gpu.active():
+            model = load(folder, manifest, options, gpu)
+            self._taps = tap_names(model.graph) if options.taps else []
+            self._allocate(model, options)
+            shapes = captured_shapes(self.limits.tokens, self.limits.sequences, "generate" in manifest.heads)
+            self._shapes = shapes
+            self._plans: dict[Shape, Plan] = {}
+            if gpu.real:
+                self._warm_up()
+
+    def _allocate(self, model: Model, options: LoadOptions) -> None:
+        """Everything but the cache first, so that the cache can take what is left."""
+        gpu, manifest = self._gpu, self._manifest
+        step_tokens = options.max_batch_tokens or (8192 if gpu.real else 512)
+        sequences = options.max_batch_size or (1024 if gpu.real else 8)
+        tokens = step_tokens if manifest.causal else max(step_tokens, manifest.max_seq_len)
+        self._largest = Shape(tokens, sequences, sequences, tokens)
+        self._table_width = -(-manifest.max_seq_len // manifest.block_size)
+        capacity = {**self._largest._asdict(), "embed_count": tokens}
+        self._program = Program(model.graph, capacity)
+        self._small_decode = model.small_decode and Program(
+            model.small_decode, dict.fromkeys(capacity, _MAX_SMALL_DECODE)
+        )
+        arena_bytes = max(program.arena_bytes for program in (self._program, self._small_decode) if program)
+        advice = "Lower max_batch_tokens or max_batch_size" if manifest.causal else "Build with a lower --max-seq-len"
+        self._arena = gpu.allocate(arena_bytes, f"A step of {tokens} tokens", advice)
+        self._uploader = Uploader(gpu, Layout(self._largest, self._table_width), _DEPTH)
+        self._sampler = Sampler(gpu, sequences, manifest.vocab_size)
+
+        free = gpu.free_bytes()
+        if not gpu.real and options.kv_cache_tokens is None:
+            free = min(free, _INTERPRETER_CACHE_BYTES)
+        blocks = pool_blocks(manifest, options, sequences, cache_bytes_per_token(model.graph), free)
+        self.limits = Limits(blocks, step_tokens, sequences, _DEPTH, feeds_back=True)
+        self._resident = dict(model.weights)
+        for value in model.graph.inputs:
+            if str(value.name).startswith(("cache.", "adapter.", "embeds")):
+                shape, dtype = sized(value, {**capacity, "blocks": blocks})
+                memory = gpu.allocate(int(math.prod(shape) * dtype.itemsize), str(value.name), "Lower memory_fraction")
+                self._resident[str(value.name)] = memory.view(TORCH_DTYPES[dtype]).view(shape)
+
+    def _warm_up(self) -> None:
+        """Compile every kernel and capture every shape now, so that no request waits for either."""
+        with progress("Capturing CUDA graphs", len(self._shapes)) as advance:
+            for shape in self._shapes:
+                self._captured(shape)
+                advance(1)
+        plan = self._bind(self._program, self._largest._replace(sequences=1), capture=False)
+        self._uploader.upload(plan.layout, empty_batch())
+        plan()
+        if "logits" in plan.tensors:  # penalties are applied to a float32 copy
+            self._sampler.launch(plan.tensors["logits"][:1].float(), plan.tensors["sampling"])
+        self._gpu.mark()()
+
+    def _captured(self, shape: Shape) -> Plan:
+        if shape not in self._plans:
+            general = partial(self._bind, self._program, shape, capture=True)
+            if not (self._small_decode and shape.decodes and shape.tokens <= _MAX_SMALL_DECODE):
+                self._plans[shape] = general()
+            elif shape.tokens == 1 or not self._gpu.real:
+                self._plans[shape] = self._bind(self._small_decode, shape, capture=True)
+            else:
+                key = [self._manifest.files[GRAPH_FILE], torch.cuda.get_device_name(), torch.__version__, shape]
+                fused = partial(self._bind, self._small_decode, shape, capture=True)
+                self._plans[shape] = fastest(self._gpu, key, [general, fused])
+        return self._plans[shape]
+
+    def _bind(self, program: Program, shape: Shape, capture: bool) -> Plan:
+        layout = Layout(shape, self._table_width)
+        inputs = self._uploader.views(layout)
+        steps, outputs = program.bind(shape._asdict(), self._resident | inputs, self._arena)
+        if "logits" in outputs:
+            steps.insert(0, partial(self._sampler.feed_back, inputs["token_ids"], inputs["feedback"]))
+            if shape.logit_count:
+                steps.append(partial(self._sampler.launch, outputs["logits"], inputs["sampling"]))
+
+        def run() -> None:
+            for step in steps:
+                step()
+
+        if capture and self._gpu.real:
+            self._uploader.upload(layout, empty_batch())
+        return Plan(layout, self._gpu.capture(run) if capture else run, inputs | outputs)
+
+    def submit(self, batch: Batch) -> Callable[[], StepOutput]:
+        with self._gpu.active():
+            shape = choose(self._shapes, batch)
+            plan = self._captured(shape) if shape else self._bind(self._program, Shape.of(batch), capture=False)
+            self._uploader.upload(plan.layout, batch)
+            if batch.embeds is not None:
+                self._resident["embeds"][: len(batch.embeds)].copy_(torch.from_numpy(batch.embeds), non_blocking=True)
+            plan()
+            return self._collect(plan.tensors, batch)
+
+    def _collect(self, tensors: dict[str, torch.Tensor], batch: Batch) -> Callable[[], StepOutput]:
+        """Queue the downloads. The next step may overwrite the arena as soon as they have run."""
+        gpu, wanted = self._gpu, {}
+        if batch.keep_logits:
+            wanted["logits"] = tensors["logits"][: len(batch.logit_rows)]
+        if rows := len(batch.hidden_rows):
+            wanted["hidden"] = tensors["hidden"][:rows]
+            edges = torch.from_numpy(np.append(batch.hidden_starts, rows)).to(gpu.device, non_blocking=True)
+            if len(batch.hidden_starts) < rows:
+                wanted["hidden"] = torch.segment_reduce(wanted["hidden"].float(), "sum", offsets=edges, unsafe=True)
+            if "scores" in tensors:
+                wanted["scores"] = tensors["scores"][edges[:-1]]
+        if self._taps:
+            wanted["taps"] = torch.stack([tensors[name][: len(batch.token_ids)] for name in self._taps])
+        copies = {name: gpu.download(tensor.float()) for name, tensor in wanted.items()}
+        sampled = len(batch.sampling)
+        fill = self._sampler.finish(tensors["logits"][:sampled], tensors["sampling"], batch) if sampled else None
+        wait = gpu.mark()
+
+        def result() -> StepOutput:
+            wait()
+            output = StepOutput(**{name: copy.numpy() for name, copy in copies.items()})
+            if fill:
+                fill(output)
+            return output
+
+        return result
+
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        with self._gpu.active():
+            for name, contents in slot_contents(load_graph(self._folder), folder):
+                self._resident[name][slot].copy_(torch.from_numpy(contents))
+
+    def close(self) -> None:
+        gpu = self._gpu
+        gpu.mark()()
+        vars(self).clear()
+        gpu.free_bytes()  # hands torch's cached memory back to the driver

@@ -1,0 +1,99 @@
+"""The device that an engine runs on: a GPU, or the host under Triton's interpreter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from llmc.backends.executor import out_of_memory
+from llmc.core.errors import LlmcError
+from llmc.core.manifest import Manifest
+from llmc.core.memory import free_host_bytes
+from llmc.core.options import LoadOptions
+from llmc.ops.device import INTERPRETED
+
+
+class Gpu:
+    def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions) -> None:
+        self.real = not INTERPRETED
+        if INTERPRETED:
+            if manifest.dtype == "bfloat16":
+                raise LlmcError(
+                    "Triton's interpreter computes bfloat16 wrongly. "
+                    f"Run: {manifest.rebuild_command(folder, dtype='float32')}"
+                )
+            self.device = torch.device("cpu")
+            return
+        if options.device == "cpu" or not torch.cuda.is_available():
+            raise LlmcError(
+                f"This engine is for {manifest.target} and needs a CUDA GPU; torch {torch.__version__} "
+                f"{'was told to use the CPU' if options.device == 'cpu' else 'sees none'}. "
+                f"For this machine run: {manifest.rebuild_command(folder, target='cpu', dtype=None, gpu_arch=None)}"
+            )
+        if options.gpu_index >= torch.cuda.device_count():
+            raise LlmcError(f"There is no GPU {options.gpu_index}: {torch.cuda.device_count()} are visible.")
+        self.device = torch.device("cuda", options.gpu_index)
+        major, minor = torch.cuda.get_device_capability(self.device)
+        needed = 89 if manifest.kv_dtype == "fp8" else 80
+        if major * 10 + minor < needed:
+            raise LlmcError(
+                f"This engine needs sm_{needed} or later, and GPU {options.gpu_index} is sm_{major}{minor}."
+            )
+        self._stream = torch.cuda.Stream(self.device)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Work goes to this engine's own stream, and float32 products are not rounded to TF32."""
+        if not self.real:
+            yield
+            return
+        precision = torch.backends.cuda.matmul.fp32_precision
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error).partition(" GPU ")[0]) from None
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = precision
+
+    def free_bytes(self) -> int:
+        if not self.real:
+            return free_host_bytes()
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(self.device)[0])
+
+    def allocate(self, size: int, what: str, advice: str) -> torch.Tensor:
+        if size > (free := self.free_bytes()):
+            raise out_of_memory(what, size, free, advice)
+        return torch.zeros(size, dtype=torch.uint8, device=self.device)
+
+    def pinned(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=self.real)
+
+    def download(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A host copy, valid once a later `mark` has been waited for."""
+        return tensor.to("cpu", non_blocking=True, copy=True)
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work queued so far."""
+        if not self.real:
+            return lambda: None
+        wait: Callable[[], None] = self._stream.record_event().synchronize
+        return wait
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """`work` as a CUDA graph. It runs once first, to compile its kernels."""
+        if not self.real:
+            return work
+        work()
+        self._stream.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        replay: Callable[[], None] = graph.replay
+        return replay

@@ -1,0 +1,40 @@
+"""Picks the faster of two ways to run a step, once per engine and GPU, and remembers it."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from llmc.backends.cuda.gpu import Gpu
+from llmc.core.files import cache_folder
+
+_REPEATS = 10
+Run = TypeVar("Run", bound=Callable[[], None])
+
+
+def fastest(gpu: Gpu, key: object, candidates: Sequence[Callable[[], Run]]) -> Run:
+    """Each candidate makes a function to time. Once the choice is known, only the winner is made."""
+    path = cache_folder() / "tuning" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    with suppress(OSError, ValueError, IndexError):
+        return candidates[int(path.read_text())]()
+    made = [candidate() for candidate in candidates]
+    winner = min(range(len(made)), key=lambda index: _seconds(gpu, made[index]))
+    with suppress(OSError):  # a read-only home only costs the timing again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_text(str(winner))
+        partial.replace(path)
+    return made[winner]
+
+
+def _seconds(gpu: Gpu, run: Callable[[], None]) -> float:
+    run()
+    gpu.mark()()
+    start = time.perf_counter()
+    for _ in range(_REPEATS):
+        run()
+    gpu.mark()()
+    return time.perf_counter() - start

@@ -1,0 +1,57 @@
+"""What the runtime needs of a backend, and the sizing of the cache that all backends share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from llmc.core.batch import Batch, StepOutput
+from llmc.core.errors import LlmcError
+from llmc.core.manifest import Manifest
+from llmc.core.memory import format_bytes
+from llmc.core.options import LoadOptions
+
+
+@dataclass(frozen=True)
+class Limits:
+    blocks: int  # in the pool, with the reserved block 0
+    tokens: int  # per step; an encoder's longer prompt gets a step to itself
+    sequences: int  # per step, and also the most logit rows
+    depth: int = 1  # steps that may be in flight at once
+    feeds_back: bool = False  # whether a step may take tokens from the one before it, unseen by the host
+
+
+class Executor(Protocol):
+    limits: Limits
+
+    def submit(self, batch: Batch) -> Callable[[], StepOutput]:
+        """Start a step. Steps take effect in order; the returned function waits for this one."""
+
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        """Fill a slot that no step in flight uses."""
+
+    def close(self) -> None: ...
+
+
+def pool_blocks(manifest: Manifest, options: LoadOptions, sequences: int, token_bytes: int, free_bytes: int) -> int:
+    """The pool's size: as asked, or a share of free memory, but no more than the sequences could fill."""
+    size, block_bytes = manifest.block_size, manifest.block_size * token_bytes
+    useful = sequences * -(-manifest.max_seq_len // size)
+    if not token_bytes:
+        return useful + 1
+    if options.kv_cache_tokens is None:
+        blocks = max(1, min(useful, int(free_bytes * options.memory_fraction) // block_bytes - 1))
+    else:
+        blocks = -(-options.kv_cache_tokens // size)
+    if (blocks + 1) * block_bytes > free_bytes:
+        raise out_of_memory(
+            f"A cache of {blocks * size} tokens",
+            (blocks + 1) * block_bytes,
+            free_bytes,
+            "Lower kv_cache_tokens, or build with --kv-dtype fp8 or --quantize",
+        )
+    return blocks + 1
+
+
+def out_of_memory(what: str, needed: int, free: int, advice: str) -> LlmcError:
+    return LlmcError(f"{what} needs {format_bytes(needed)} of memory, and {format_bytes(free)} is free. {advice}.")

@@ -1,0 +1,91 @@
+"""One graph in ONNX Runtime, with its cache and adapter slots bound in place."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from llmc.core.errors import LlmcError
+from llmc.core.graph import caches
+from llmc.core.graph_files import as_model
+from llmc.core.options import LoadOptions
+from llmc.core.weights import Array
+from llmc.ops import Spec
+from llmc.ops.lowering import lower
+
+_CUDA = "CUDAExecutionProvider"
+
+
+class Session:
+    def __init__(self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions) -> None:
+        """Lowers `graph` in place. Its weights lie in `folder`."""
+        self._device = ("cuda", options.gpu_index) if on_gpu else ("cpu", 0)
+        self._block_rows = {cache.name: int(np.prod(Spec.of(cache).shape[1:4])) for cache in caches(graph)}
+        lower(graph, "onnxruntime")
+        self._session = _open(graph, folder, on_gpu, options)
+        self._binding = self._session.io_binding()
+        self._inputs = {str(value.name): Spec.of(value) for value in graph.inputs}
+        self._outputs = {str(v.name): Spec.of(v) for v in graph.outputs if not str(v.name).startswith("updated_")}
+        self._state: dict[str, Any] = {}
+        for name in [name for name in self._inputs if name.startswith("adapter.")]:
+            self._hold(name, self._inputs[name].shape)
+
+    def allocate_cache(self, blocks: int) -> None:
+        for name, rows in self._block_rows.items():
+            self._hold(str(name), (blocks * rows, self._inputs[str(name)].shape[1]))
+            # One value as both input and output is what keeps ScatterND from copying the pool.
+            self._binding.bind_ortvalue_output(f"updated_{name}", self._state[str(name)])
+
+    def _hold(self, name: str, shape: tuple[int, ...]) -> None:
+        zeros = np.zeros(shape, self._inputs.pop(name).dtype.numpy())
+        self._state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, *self._device)
+        self._binding.bind_ortvalue_input(name, self._state[name])
+
+    def write_slot(self, name: str, slot: int, contents: Array) -> None:
+        if name in self._state:
+            slots = self._state[name].numpy().copy()
+            slots[slot] = contents
+            self._state[name].update_inplace(slots)
+
+    def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
+        """`feeds` may hold more than the graph takes. `sizes` gives the outputs' symbolic sizes."""
+        held = {name: np.ascontiguousarray(feeds[name], spec.dtype.numpy()) for name, spec in self._inputs.items()}
+        for name, array in held.items():
+            self._binding.bind_cpu_input(name, array)
+        outputs = {}
+        for name, (shape, dtype) in self._outputs.items():
+            array = outputs[name] = np.empty([sizes.get(size, size) for size in shape], dtype.numpy())
+            self._binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        try:
+            self._session.run_with_iobinding(self._binding)
+        except Exception as error:
+            if "alloc" in str(error):
+                raise MemoryError(str(error)) from None
+            raise
+        return outputs
+
+
+def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions) -> Any:
+    if on_gpu and _CUDA not in ort.get_available_providers():
+        raise LlmcError(
+            "An ort-cuda engine needs onnxruntime-gpu, and the installed onnxruntime has no CUDA provider. "
+            "Uninstall it and install llmc's `ort-cuda` extra, or build with --target cpu."
+        )
+    ort.disable_telemetry_events()
+    settings = ort.SessionOptions()
+    settings.log_severity_level = 4
+    settings.enable_mem_pattern = False  # shapes change at every step, and each would be planned and kept
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings.intra_op_num_threads = options.threads or (usable if usable != os.cpu_count() else 0) or 0
+    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    provider = (_CUDA, {"device_id": options.gpu_index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
+    model = ir.to_proto(as_model(graph)).SerializeToString()
+    session = ort.InferenceSession(model, settings, providers=[provider], enable_fallback=False)
+    if on_gpu and session.get_providers()[0] != _CUDA:
+        raise LlmcError("ONNX Runtime's CUDA provider did not start: check the GPU, its driver and cuDNN.")
+    return session

@@ -1,0 +1,55 @@
+"""`llmc.build`."""
+
+import os
+from pathlib import Path
+
+from llmc.convert.build import build_engine
+from llmc.core.options import BuildOptions
+
+
+def build(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    target: str = "auto",
+    dtype: str = "auto",
+    *,
+    max_seq_len: int | None = None,
+    pooling: str | None = None,
+    quantize: str | None = None,
+    gpu_arch: str | None = None,
+    kv_dtype: str = "auto",
+    lora: str | os.PathLike[str] | None = None,
+    adapter_slots: int = 0,
+    adapter_rank: int = 16,
+    tp: int = 1,
+    pp: int = 1,
+    revision: str | None = None,
+    force: bool = False,
+    check: bool = False,
+) -> Path:
+    """Build a checkpoint's folder or a hub id into the engine folder `out`, and return that path.
+
+    Each keyword is the flag of the same name in `llmc build --help`.
+    """
+    options = BuildOptions(
+        target=target,
+        dtype=dtype,
+        max_seq_len=max_seq_len,
+        pooling=pooling,
+        quantize=quantize,
+        gpu_arch=gpu_arch,
+        kv_dtype=kv_dtype,
+        lora=None if lora is None else os.fspath(lora),
+        adapter_slots=adapter_slots,
+        adapter_rank=adapter_rank,
+        tp=tp,
+        pp=pp,
+        revision=revision,
+    )
+    verify = None
+    if check:
+        from llmc.golden.build_check import checker
+
+        verify = checker(os.fspath(model), options)
+    build_engine(os.fspath(model), Path(out), options, force, verify)
+    return Path(out)

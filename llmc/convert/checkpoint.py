@@ -1,0 +1,76 @@
+"""A checkpoint's tensors, with a record of which the architecture has claimed."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from llmc.core.errors import LlmcError, some
+from llmc.core.matrix import Matrix
+from llmc.core.progress import progress
+from llmc.core.weights import DTYPES, Weight
+
+_STRAYS = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached)$|projector|(^|\.)vision_tower\.")
+
+
+class Checkpoint:
+    def __init__(self, tensors: dict[str, Weight], where: object) -> None:
+        self.tensors, self.where = tensors, where
+        self.claimed: set[str] = set()
+
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.tensors)
+
+    def claim(self, name: str, shape: tuple[int, ...] | None = None) -> Weight:
+        """A tensor of any type."""
+        if name not in self.tensors:
+            raise LlmcError(f"Tensor {name} is missing from {self.where}. Do the config and the weights match?")
+        weight = self.tensors[name]
+        if shape is not None and weight.shape != shape:
+            raise LlmcError(
+                f"Tensor {name} in {self.where} has the shape {list(weight.shape)}, "
+                f"but the config calls for {list(shape)}."
+            )
+        self.claimed.add(name)
+        return weight
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+        weight = self.claim(name, shape)
+        if weight.dtype not in (*DTYPES.values(), np.float64):
+            raise LlmcError(f"Tensor {name} in {self.where} is {weight.dtype}, and no quantisation config explains it.")
+        return weight
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
+        return Matrix.of(module, self.tensor(f"{module}.weight", shape))
+
+    def cache_scales(self) -> dict[str, tuple[float, float]]:
+        """The scales of an FP8 cache's keys and values, by attention module."""
+        return {}
+
+    def check_all_claimed(self, unused: Iterable[str]) -> None:
+        """A tensor that nothing reads means that the model is not the one that was traced."""
+        prefixes = tuple(unused)
+        left = sorted(name for name in self.tensors.keys() - self.claimed if not name.startswith(prefixes))
+        if left := [name for name in left if not _STRAYS.search(name)]:
+            raise LlmcError(
+                f"{self.where} holds tensors that its architecture does not use: {some(left)}. "
+                "They are unclaimed because the config does not describe these weights; llmc does not guess."
+            )
+
+
+def fingerprints(tensors: dict[str, Weight]) -> dict[str, str]:
+    """The CRC-32 of each tensor's bytes, by which a golden tells whether the weights are its own."""
+
+    def checksum(weight: Weight) -> str:
+        value = 0
+        for start, stop in weight.runs():
+            value = zlib.crc32(np.ascontiguousarray(weight.rows(start, stop)).view(np.uint8).data, value)
+            advance((stop - start) * weight.nbytes // weight.shape[0])
+        return f"{value:08x}"
+
+    total = sum(weight.nbytes for weight in tensors.values())
+    with progress("Reading the checkpoint", total) as advance, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return dict(zip(tensors, pool.map(checksum, tensors.values()), strict=True))

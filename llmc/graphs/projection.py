@@ -1,0 +1,66 @@
+"""A matrix with its bias and its role, from which Linear and Embed nodes are made and remade."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import onnx_ir as ir
+
+from llmc.core import graph as graphs
+from llmc.core.graph import constant, graph_of
+from llmc.core.matrix import Matrix
+from llmc.core.weights import Array, Weight
+from llmc.ops import Embed, Linear, op_of
+
+# How ranks divide it: by outputs, by inputs, by tokens, or not at all. `scores` also stays unquantised.
+Role = Literal["column", "row", "vocabulary", "whole", "scores"]
+
+
+@dataclass(frozen=True)
+class Projection:
+    matrix: Matrix
+    bias: Weight | None
+    role: Role
+
+    def take_rows(self, index: Array, suffix: str) -> Projection:
+        return replace(self, matrix=self.matrix.take_rows(index, suffix), bias=self.bias and self.bias.take_rows(index))
+
+    def __call__(self, x: ir.Value, before: ir.Node | None = None) -> ir.Value:
+        graph, matrix = graph_of(x), self.matrix
+        parts = {
+            "weight": matrix.data,
+            "bias": self.bias,
+            "scale": matrix.scale,
+            "zero": matrix.zero,
+            "order": None if matrix.order is None else Weight.of(matrix.order),
+        }
+        weights = [constant(graph, f"{matrix.name}.{part}", weight) for part, weight in parts.items()]
+        op = Linear(matrix.format, int(matrix.round_input), matrix.input_scale)
+        return self._attach(op.node(x, *weights, before=before))
+
+    def lookup(self, op: Embed, tokens: ir.Value, embeds: ir.Value, before: ir.Node | None = None) -> ir.Value:
+        graph, matrix = graph_of(tokens), self.matrix
+        assert matrix.format != "fp8" and matrix.zero is None and matrix.order is None
+        table = constant(graph, f"{matrix.name}.weight", matrix.data)
+        scale = constant(graph, f"{matrix.name}.scale", matrix.scale)
+        return self._attach(replace(op, format=matrix.format).node(tokens, embeds, table, scale, before=before))
+
+    def _attach(self, node: ir.Node) -> ir.Value:
+        node.meta["projection"] = self
+        node.name = f"{self.matrix.name}/{node.name}"
+        return node.outputs[0]
+
+
+def projections(graph: ir.Graph) -> Iterator[tuple[ir.Node, Projection]]:
+    """Every Linear and Embed, as the graph stands at the call."""
+    return iter([(node, node.meta["projection"]) for node in graph if "projection" in node.meta])
+
+
+def reproject(node: ir.Node, projection: Projection) -> ir.Value:
+    """Put a Linear or an Embed with other weights in a node's place. A changed matrix needs a new name."""
+    op, x = op_of(node), graphs.inputs(node)
+    result = projection.lookup(op, x[0], x[1], node) if isinstance(op, Embed) else projection(x[0], node)
+    graphs.replace(node.outputs, [result])
+    return result

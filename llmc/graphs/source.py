@@ -1,0 +1,38 @@
+"""Where the tracer gets its weights."""
+
+from typing import NoReturn, Protocol
+
+import numpy as np
+
+from llmc.core.matrix import Matrix
+from llmc.core.weights import Weight
+
+
+class Source(Protocol):
+    def has(self, prefix: str) -> bool:
+        """Whether any tensor's name starts so."""
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Weight: ...
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
+        """A module's weight, in whatever format it is stored."""
+
+
+class ShapesOnly:
+    """Stands in for a checkpoint when a config is traced alone, and notes what it would have to hold."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def has(self, prefix: str) -> bool:
+        return False
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+        def rows(start: int, stop: int) -> NoReturn:
+            raise AssertionError(f"{name} has no data")
+
+        self.shapes[name] = shape
+        return Weight(shape, np.dtype(np.float32), rows)
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
+        return Matrix.of(module, self.tensor(f"{module}.weight", shape))

@@ -1,0 +1,95 @@
+"""Attention over flat, unpadded tokens: causal over a paged cache, or bidirectional with none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from onnx_ir import Value
+
+from llmc.ops.attention.lowering import lower_bidirectional, lower_paged
+from llmc.ops.base import Op, Spec
+from llmc.ops.lowering import Lowering
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Decode splits a sequence's keys among programs only while there are fewer programs than this.
+MAX_SPLIT_PROGRAMS = 512
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Rotates q and k by `angles`. A token sees its own sequence, `window` tokens each way if that is set."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+
+    def infer(self, q: Spec, k: Spec, v: Spec, angles: Spec, query_starts: Spec) -> list[Spec]:
+        return [q]
+
+    def lower(self, b: Lowering, *inputs: Value) -> Sequence[Value]:
+        return [lower_bidirectional(b, self, *inputs)]
+
+    def scratch_bytes(self, q: Spec, k: Spec, *rest: Spec) -> int:
+        return int(q.shape[0] * (q.shape[1] + k.shape[1]) * q.dtype.itemsize)
+
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor) -> None:
+        from llmc.ops.attention.prefill import bidirectional
+
+        bidirectional(self, outputs[0], scratch, *inputs)
+
+
+@dataclass(frozen=True)
+class PagedAttention(Op):
+    """Rotates q and k, writes k and v to their slots, and lets a token see the last `window` up to itself.
+
+    The cache is `[blocks, 2, kv_heads, block_size, head_dim]` and is updated in place; an FP8 cache holds
+    keys and values divided by their scales. With as many tokens as sequences, each sequence has one.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+
+    in_place: ClassVar[dict[int, int]] = {1: 4}
+
+    def infer(
+        self,
+        q: Spec,
+        k: Spec,
+        v: Spec,
+        angles: Spec,
+        cache: Spec,
+        query_starts: Spec,
+        context_lens: Spec,
+        block_table: Spec,
+        slots: Spec,
+    ) -> list[Spec]:
+        return [q, cache]
+
+    def lower(self, b: Lowering, *inputs: Value) -> Sequence[Value]:
+        return lower_paged(b, self, *inputs)
+
+    def scratch_bytes(self, q: Spec, *rest: Spec) -> int:
+        partial_results = MAX_SPLIT_PROGRAMS * self.heads // self.kv_heads * (self.head_dim + 1) * 4
+        return int(max(q.shape[0] * q.shape[1] * q.dtype.itemsize, partial_results))
+
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor) -> None:
+        from llmc.ops.attention.decode import decode
+        from llmc.ops.attention.prefill import prefill
+
+        q, *_, context_lens, _, _ = inputs
+        if len(q) != len(context_lens):
+            prefill(self, outputs[0], scratch, *inputs)
+        decode(self, outputs[0], scratch, *inputs)

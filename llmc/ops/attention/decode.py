@@ -1,0 +1,138 @@
+"""Attention for sequences with one new token: rope, the cache write and split-K in one kernel."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llmc.ops import device
+from llmc.ops.attention import MAX_SPLIT_PROGRAMS, PagedAttention
+from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tiles, to_exponent
+from llmc.ops.device import await_inputs, narrow
+from llmc.ops.rope.kernels import load_rotated
+
+_MAX_SPLITS = 32
+
+
+def decode(
+    op: PagedAttention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
+    cache: Tensor, query_starts: Tensor, context_lens: Tensor, block_table: Tensor, slots: Tensor,
+) -> None:  # fmt: skip
+    sequences, group = len(context_lens), op.heads // op.kv_heads
+    block = max(16, triton.next_power_of_2(op.head_dim))
+    _, keys, stages = fit_tiles(16, 64, 3, block * q.element_size())
+    programs = min(2 * device.current().multiprocessors, MAX_SPLIT_PROGRAMS)
+    splits = max(1, min(programs // (sequences * op.kv_heads), _MAX_SPLITS))
+    if device.current().coarse:
+        splits = 1
+    partials = None
+    if splits > 1:
+        partials = device.carve(scratch, 0, torch.float32, sequences, op.heads, splits, op.head_dim + 1)
+    device.run(
+        _decode, (op.kv_heads, sequences, splits), out, partials, q, k, v, angles, cache,
+        query_starts, context_lens, block_table, slots, len(q), len(cache), block_table.shape[1],
+        q.stride(0), k.stride(0), v.stride(0), *block_table.stride(), op.scale, op.k_scale, op.v_scale,
+        KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, ROTARY=angles.shape[1], PAGE=cache.shape[3],
+        WINDOW=op.window, SOFTCAP=op.softcap, ROWS=max(16, triton.next_power_of_2(group)), KEYS=keys,
+        BLOCK=block, num_warps=4, num_stages=stages,
+    )  # fmt: skip
+    if splits > 1:
+        device.run(
+            _merge, (op.heads, sequences), out, partials, query_starts, len(q), splits,
+            HEADS=op.heads, DIM=op.head_dim, SPLITS=_MAX_SPLITS, BLOCK=block,
+        )  # fmt: skip
+
+
+@triton.jit
+def _only_token(query_starts: tl.tensor, sequence: int, tokens: int) -> tl.tensor:
+    """The sequence's token, or a negative number unless it has exactly one."""
+    token = tl.load(query_starts + sequence)
+    return tl.where((tl.load(query_starts + sequence + 1) == token + 1) & (token < tokens), token, -1)
+
+
+@triton.jit(do_not_specialize=["tokens", "blocks", "table_width", "table_row_stride", "table_stride"])
+def _decode(
+    out: tl.tensor, partials: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, angles: tl.tensor,
+    cache: tl.tensor, query_starts: tl.tensor, context_lens: tl.tensor, block_table: tl.tensor,
+    slots: tl.tensor, tokens: int, blocks: int, table_width: int, q_stride: int, k_stride: int,
+    v_stride: int, table_row_stride: int, table_stride: int, scale: float, k_scale: float, v_scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PDL)
+    kv_head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    token = _only_token(query_starts, sequence, tokens).to(tl.int64)
+    if token < 0:
+        return
+    dtype: tl.constexpr = q.dtype.element_ty
+    member, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    head = kv_head * GROUP + member
+    turn = angles + token * ROTARY + 0 * member
+    query = load_rotated(q + token * q_stride + head * DIM, turn, member < GROUP, DIM, ROTARY, BLOCK).to(dtype)
+    keys = cache + kv_head * PAGE * DIM
+    values = keys + KV_HEADS * PAGE * DIM
+
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    weight = tl.zeros((ROWS,), tl.float32)
+    peak = tl.full((ROWS,), NO_SCORE, tl.float32)
+    if split == 0:
+        # The new token is written here and attended from registers, so no program waits for the write.
+        one = tl.zeros((1, 1), tl.int32)
+        key = load_rotated(
+            k + token * k_stride + kv_head * DIM + one,
+            angles + token * ROTARY + one,
+            one == 0,
+            DIM,
+            ROTARY,
+            BLOCK,
+        )
+        key = narrow(key / k_scale, cache.dtype.element_ty)
+        value = tl.load(v + token * v_stride + kv_head * DIM + d, d < DIM, 0.0).to(tl.float32)
+        value = narrow(value / v_scale, cache.dtype.element_ty)
+        slot = tl.minimum(tl.maximum(tl.load(slots + token), 0), blocks * PAGE - 1)
+        place = cache_offsets(slot // PAGE, slot, KV_HEADS, PAGE, DIM) + d
+        tl.store(keys + place, key, d < DIM)
+        tl.store(values + place, value, d < DIM)
+        peak = to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), scale * k_scale, SOFTCAP)
+        weight += 1.0
+        total += value.to(tl.float32)
+
+    position = tl.minimum(tl.maximum(tl.load(context_lens + sequence), 1), table_width * PAGE) - 1
+    first = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS if WINDOW > 0 else 0
+    share = tl.cdiv(tl.cdiv(position - first, KEYS), tl.num_programs(2)) * KEYS
+    start = first + split * share
+    total, weight, peak = attend(
+        total, weight, peak, query, position, keys, values, 0, 0,
+        block_table + sequence * table_row_stride, table_stride, blocks, start, tl.minimum(start + share, position),
+        scale * k_scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True,
+    )  # fmt: skip
+    weight = tl.maximum(weight, 1e-30)[:, None]
+    mixed = total * (v_scale / weight)
+    mask = (member < GROUP) & (d < DIM)
+    if partials is None:
+        tl.store(out + (token * KV_HEADS * GROUP + head) * DIM + d, mixed.to(dtype), mask)
+    else:
+        row = partials + ((sequence * KV_HEADS * GROUP + head) * tl.num_programs(2) + split) * (DIM + 1)
+        tl.store(row + d, mixed, mask)
+        tl.store(row + DIM, peak[:, None] + tl.log2(weight), member < GROUP)
+
+
+@triton.jit(do_not_specialize=["tokens", "splits"])
+def _merge(
+    out: tl.tensor, partials: tl.tensor, query_starts: tl.tensor, tokens: int, splits: int,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(PDL)
+    head, sequence = tl.program_id(0), tl.program_id(1)
+    token = _only_token(query_starts, sequence, tokens).to(tl.int64)
+    if token < 0:
+        return
+    split, d = tl.arange(0, SPLITS)[:, None], tl.arange(0, BLOCK)[None, :]
+    rows = partials + ((sequence * HEADS + head) * splits + split) * (DIM + 1)
+    log_weight = tl.load(rows + DIM, split < splits, float("-inf"))
+    weight = tl.exp2(log_weight - tl.max(log_weight))
+    mixed = tl.sum(tl.load(rows + d, (split < splits) & (d < DIM), 0.0) * weight, 0, keep_dims=True)
+    tl.store(out + (token * HEADS + head) * DIM + d, (mixed / tl.sum(weight)).to(out.dtype.element_ty), d < DIM)

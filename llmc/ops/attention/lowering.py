@@ -1,0 +1,179 @@
+"""Attention in standard ONNX. Only this part of a lowered graph pads sequences to a rectangle.
+
+Heads are rows of a table, and every change of layout is one Gather whose index all layers share.
+Padding repeats a sequence's own last token, so nothing that another request wrote is ever read.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from onnx_ir import DataType, Shape, Value
+
+from llmc.core.graph import width
+from llmc.core.weights import FLOAT8, FLOAT8_MAX
+from llmc.ops.base import Spec
+from llmc.ops.lowering import Lowering
+
+if TYPE_CHECKING:
+    from llmc.ops.attention import Attention, PagedAttention
+
+
+class _Queries(NamedTuple):
+    starts: Value  # [sequences, 1]
+    lengths: Value  # [sequences, 1]
+    offsets: Value  # [sequences, longest], within the sequence
+    real: Value  # [sequences * longest], false for padding
+    longest: Value
+
+
+def lower_bidirectional(
+    b: Lowering, op: Attention, q: Value, k: Value, v: Value, angles: Value, query_starts: Value
+) -> Any:
+    queries = _queries(b, query_starts)
+
+    def key_rows() -> Any:
+        tokens = b.Unsqueeze(b.Add(queries.starts, queries.offsets), [1])
+        return b.Add(b.Mul(tokens, op.kv_heads), np.arange(op.kv_heads)[:, None])
+
+    def visible() -> Any:
+        keys = b.Range(0, queries.longest, 1)
+        reach = b.Abs(b.Sub(b.Unsqueeze(queries.offsets, [2]), keys))
+        real = b.Less(keys, b.Unsqueeze(queries.lengths, [2]))
+        return b.And(real, b.LessOrEqual(reach, op.window or 1 << 40))
+
+    rows = b.shared(("key rows", op.kv_heads), key_rows)
+    keys, values = (b.Gather(b.Reshape(x, [-1, op.head_dim]), rows) for x in (_rotate(b, op, k, angles), v))
+    return _attend(b, op, q, keys, values, angles, queries, b.shared(("visible", op.window), visible))
+
+
+def lower_paged(
+    b: Lowering,
+    op: PagedAttention,
+    q: Value,
+    k: Value,
+    v: Value,
+    angles: Value,
+    cache: Value,
+    query_starts: Value,
+    context_lens: Value,
+    block_table: Value,
+    slots: Value,
+) -> list[Value]:
+    """The cache input becomes `[rows, head_dim]`, and bytes if it is FP8. Bind it to the output too."""
+    block_size, fp8 = Spec.of(cache).shape[3], cache.dtype == DataType.FLOAT8E4M3FN
+    cache.shape = Shape([f"cache_rows_{op.kv_heads}", op.head_dim])
+    queries = _queries(b, query_starts)
+    head_rows = np.arange(2 * op.kv_heads) * block_size  # within a block: the keys' heads, then the values'
+
+    def first_row(block: Value, position: Value) -> Any:
+        return b.Add(b.Mul(block, 2 * op.kv_heads * block_size), b.Mod(position, block_size))
+
+    def written_rows() -> Any:
+        slot = b.Reshape(b.cast(slots, DataType.INT64), [-1, 1, 1, 1])
+        return b.Add(first_row(b.Div(slot, block_size), slot), head_rows[:, None, None])
+
+    def window() -> tuple[Value, Value]:
+        context = b.Unsqueeze(b.cast(context_lens, DataType.INT64), [1])
+        cached = b.Sub(context, queries.lengths)
+        first = b.Max(b.Sub(cached, (op.window or 1 << 40) - 1), 0)
+        keys = b.Add(first, b.Range(0, b.ReduceMax(b.Sub(context, first), keepdims=0), 1))
+        age = b.Sub(b.Unsqueeze(b.Add(cached, queries.offsets), [2]), b.Unsqueeze(keys, [1]))
+        visible = b.And(b.GreaterOrEqual(age, 0), b.Less(age, op.window or 1 << 40))
+        return b.Min(keys, b.Sub(context, 1)), visible
+
+    def read_rows() -> list[Value]:
+        blocks = b.GatherElements(b.cast(block_table, DataType.INT64), b.Div(positions, block_size), axis=1)
+        rows = b.Unsqueeze(first_row(blocks, positions), [1])
+        return [b.Add(rows, half[:, None]) for half in np.split(head_rows, 2)]
+
+    new = b.Concat(_rotate(b, op, k, angles), b.Reshape(v, [-1, op.kv_heads, 1, op.head_dim]), axis=1)
+    if fp8:
+        cache.dtype = b.source.outputs[1].dtype = DataType.UINT8
+        scales = np.repeat([op.k_scale, op.v_scale], op.kv_heads)[:, None, None]
+        new = _encode_fp8(b, b.Div(b.cast(new, DataType.FLOAT), b.constant(scales, DataType.FLOAT)))
+    updated = b.ScatterND(cache, b.shared(("written rows", op.kv_heads), written_rows), new)
+    updated.shape = cache.shape
+    positions, visible = b.shared(("window", op.window), window)
+    keys, values = (b.Gather(updated, rows) for rows in b.shared(("read", op.window, op.kv_heads), read_rows))
+    if fp8:
+        keys, values = _decode_fp8(b, keys, op.k_scale, q.dtype), _decode_fp8(b, values, op.v_scale, q.dtype)
+    return [_attend(b, op, q, keys, values, angles, queries, visible), updated]
+
+
+def _queries(b: Lowering, query_starts: Value) -> _Queries:
+    def make() -> _Queries:
+        edges = b.Unsqueeze(b.cast(query_starts, DataType.INT64), [1])
+        starts = b.Slice(edges, [0], [-1])
+        lengths = b.Sub(b.Slice(edges, [1], [1 << 40]), starts)
+        longest = b.ReduceMax(lengths, keepdims=0)
+        steps = b.Range(0, longest, 1)
+        real = b.Reshape(b.Less(steps, lengths), [-1])
+        return _Queries(starts, lengths, b.Min(steps, b.Sub(lengths, 1)), real, longest)
+
+    return b.shared("queries", make)
+
+
+def _rotate(b: Lowering, op: Attention | PagedAttention, x: Value, angles: Value) -> Any:
+    """`[tokens, heads, 1, head_dim]`: each token is a sequence of its own to RotaryEmbedding."""
+    cos, sin = b.shared(
+        angles, lambda: b.Split(b.Unsqueeze(b.cast(angles, x.dtype), [1]), axis=2, num_outputs=2, outputs=2)
+    )
+    heads = b.Reshape(x, [-1, width(x) // op.head_dim, 1, op.head_dim])
+    return b.RotaryEmbedding(heads, cos, sin, rotary_embedding_dim=width(angles))
+
+
+def _attend(
+    b: Lowering,
+    op: Attention | PagedAttention,
+    q: Value,
+    keys: Value,
+    values: Value,
+    angles: Value,
+    queries: _Queries,
+    visible: Value,
+) -> Any:
+    """The query heads of a group become extra query positions, so that they share one read of the keys."""
+    group = op.heads // op.kv_heads
+
+    def query_rows() -> tuple[Value, Value]:
+        tokens = b.Unsqueeze(b.Add(queries.starts, queries.offsets), [1])
+        rows = b.Add(b.Mul(tokens, op.heads), np.arange(op.heads)[:, None])  # [sequences, heads, longest]
+        places = b.Reshape(b.Range(0, b.Size(rows), 1), b.Shape(rows))
+        back = b.Compress(b.Reshape(b.Transpose(places, perm=[0, 2, 1]), [-1, op.heads]), queries.real, axis=0)
+        return b.Reshape(rows, [0, op.kv_heads, -1]), back
+
+    def mask() -> Any:
+        bias = b.Where(visible, b.constant(0, q.dtype), b.constant(-np.inf, q.dtype))
+        return b.Tile(b.Unsqueeze(bias, [1]), [1, 1, group, 1])
+
+    rows, back = b.shared(("query rows", op.heads, op.kv_heads), query_rows)
+    folded = b.Gather(b.Reshape(_rotate(b, op, q, angles), [-1, op.head_dim]), rows)
+    bias = b.shared(("mask", op.window, group), mask)
+    if op.softcap:  # spelled out, since runtimes disagree on whether Attention caps before it masks
+        scaled = b.Mul(folded, b.constant(op.scale / op.softcap, q.dtype))
+        capped = b.Tanh(b.MatMul(scaled, b.Transpose(keys, perm=[0, 1, 3, 2])))
+        mixed = b.MatMul(b.Softmax(b.Add(b.Mul(capped, b.constant(op.softcap, q.dtype)), bias), axis=-1), values)
+    else:
+        mixed = b.Attention(folded, keys, values, bias, scale=op.scale)
+    return b.Reshape(b.Gather(b.Reshape(mixed, [-1, op.head_dim]), back), [-1, op.heads * op.head_dim])
+
+
+def _encode_fp8(b: Lowering, x: Value) -> Any:
+    """E4M3 bytes by arithmetic, because ScatterND and Gather take no FP8."""
+
+    def number(value: float) -> Value:
+        return b.constant(value, DataType.FLOAT)
+
+    size = b.Min(b.Abs(x), number(FLOAT8_MAX))
+    exponent = b.Floor(b.Div(b.Log(b.Max(size, number(2.0**-6))), number(np.log(2))))
+    exponent = b.Max(exponent, number(-6))
+    steps = b.Round(b.Mul(size, b.Pow(number(2), b.Sub(number(3), exponent))))
+    code = b.Add(b.Mul(b.Add(exponent, number(6)), number(8)), steps)
+    return b.cast(b.Add(code, b.Where(b.Less(x, number(0)), number(128), number(0))), DataType.UINT8)
+
+
+def _decode_fp8(b: Lowering, codes: Value, scale: float, dtype: DataType | None) -> Any:
+    table = np.arange(256, dtype=np.uint8).view(FLOAT8).astype(np.float32) * scale
+    return b.Gather(b.constant(table, dtype), b.cast(codes, DataType.INT32))

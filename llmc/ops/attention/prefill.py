@@ -1,0 +1,177 @@
+"""Attention for sequences with many new tokens, causal over the cache or bidirectional without one."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llmc.ops import device
+from llmc.ops.attention import Attention, PagedAttention
+from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tiles
+from llmc.ops.device import await_inputs, narrow
+from llmc.ops.rope.kernels import load_rotated
+
+
+def prefill(
+    op: PagedAttention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
+    cache: Tensor, query_starts: Tensor, context_lens: Tensor, block_table: Tensor, slots: Tensor,
+) -> None:  # fmt: skip
+    """Sequences with one new token are left to the decode kernel."""
+    rotated_q = device.carve(scratch, 0, q.dtype, *q.shape)
+    _rotate_all(op, rotated_q, cache, q, k, v, angles, slots, op.k_scale, op.v_scale)
+    scale = op.scale * op.k_scale
+    _attend_all(op, out, rotated_q, cache, cache, query_starts, context_lens, block_table, scale, op.v_scale)
+
+
+def bidirectional(
+    op: Attention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
+    query_starts: Tensor,
+) -> None:  # fmt: skip
+    rotated_q = device.carve(scratch, 0, q.dtype, *q.shape)
+    rotated_k = device.carve(scratch, rotated_q.nbytes, k.dtype, *k.shape)
+    _rotate_all(op, rotated_q, rotated_k, q, k, v, angles, None, 1.0, 1.0)
+    _attend_all(op, out, rotated_q, rotated_k, v, query_starts, None, None, op.scale, 1.0)
+
+
+def _rotate_all(
+    op: Attention | PagedAttention, q_out: Tensor, kv_out: Tensor, q: Tensor, k: Tensor, v: Tensor,
+    angles: Tensor, slots: Tensor | None, k_scale: float, v_scale: float,
+) -> None:  # fmt: skip
+    block = triton.next_power_of_2(op.head_dim)
+    rows = device.rows_per_program(len(q) * op.heads, block, 2048)
+    device.run(
+        _rotate, (triton.cdiv(len(q) * op.heads, rows), 2), q_out, kv_out, q, k, v, angles, slots,
+        len(q), len(kv_out), q.stride(0), k.stride(0), v.stride(0), k_scale, v_scale,
+        HEADS=op.heads, KV_HEADS=op.kv_heads, DIM=op.head_dim, ROTARY=angles.shape[1],
+        PAGE=0 if slots is None else kv_out.shape[3], ROWS=rows, BLOCK=block,
+    )  # fmt: skip
+
+
+def _attend_all(
+    op: Attention | PagedAttention, out: Tensor, q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor,
+    context_lens: Tensor | None, block_table: Tensor | None, scale: float, v_scale: float,
+) -> None:  # fmt: skip
+    sequences, group = len(query_starts) - 1, op.heads // op.kv_heads
+    block = max(16, triton.next_power_of_2(op.head_dim))
+    # Measured on an H100 with heads of 128. Float32 has no tensor cores, and large tiles spill.
+    best = (128, 128, 2) if q.element_size() == 2 or device.current().coarse else (32, 32, 2)
+    rows, keys, stages = fit_tiles(*best, block * q.element_size())
+    table = (0, 0, 0) if block_table is None else (block_table.shape[1], *block_table.stride())
+    device.run(
+        _prefill, (op.kv_heads, len(q) * group // rows + sequences), out, q, k, v, query_starts, context_lens,
+        block_table, len(q), sequences, len(k), *table, k.stride(0), v.stride(0), scale, v_scale,
+        KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, PAGE=0 if block_table is None else k.shape[3],
+        WINDOW=op.window, SOFTCAP=op.softcap, ROWS=rows, KEYS=keys, BLOCK=block,
+        num_warps=8 if rows == 128 else 4, num_stages=stages,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["tokens", "blocks"])
+def _rotate(
+    q_out: tl.tensor, kv_out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, angles: tl.tensor,
+    slots: tl.tensor, tokens: int, blocks: int, q_stride: int, k_stride: int, v_stride: int,
+    k_scale: float, v_scale: float,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rope and the cache write. A row is one head of one token."""
+    await_inputs(PDL)
+    first = tl.program_id(0) * ROWS
+    rows, d = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    if tl.program_id(1) == 0:
+        token = rows // HEADS
+        heads = q + token * q_stride + rows % HEADS * DIM
+        query = load_rotated(heads, angles + token * ROTARY, token < tokens, DIM, ROTARY, BLOCK)
+        tl.store(q_out + rows * DIM + d, query.to(q_out.dtype.element_ty), (token < tokens) & (d < DIM))
+    elif first < tokens * KV_HEADS:
+        token, head = rows // KV_HEADS, rows % KV_HEADS
+        live = token < tokens
+        key = load_rotated(k + token * k_stride + head * DIM, angles + token * ROTARY, live, DIM, ROTARY, BLOCK)
+        key = narrow(key / k_scale, kv_out.dtype.element_ty)
+        if slots is None:
+            tl.store(kv_out + rows * DIM + d, key, live & (d < DIM))
+        else:
+            slot = tl.minimum(tl.maximum(tl.load(slots + token, live, 0), 0), blocks * PAGE - 1)
+            place = kv_out + cache_offsets(slot // PAGE, slot, KV_HEADS, PAGE, DIM) + head * PAGE * DIM + d
+            value = tl.load(v + token * v_stride + head * DIM + d, live & (d < DIM), 0.0).to(tl.float32)
+            tl.store(place, key, live & (d < DIM))
+            value = narrow(value / v_scale, kv_out.dtype.element_ty)
+            tl.store(place + KV_HEADS * PAGE * DIM, value, live & (d < DIM))
+
+
+@triton.jit(do_not_specialize=["tokens", "sequences", "blocks", "table_width", "table_row_stride", "table_stride"])
+def _prefill(
+    out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, query_starts: tl.tensor,
+    context_lens: tl.tensor, block_table: tl.tensor, tokens: int, sequences: int, blocks: int,
+    table_width: int, table_row_stride: int, table_stride: int, k_stride: int, v_stride: int,
+    scale: float, v_scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one query head of one token, so the heads of a group share each tile of keys.
+
+    Sequence s owns the tiles from `query_starts[s] * GROUP // ROWS + s`. That makes the grid depend on
+    sizes alone, as graph capture needs.
+    """
+    await_inputs(PDL)
+    kv_head = tl.program_id(0)
+    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # the longest causal rows start first
+    sequence, after = 0, sequences
+    while after - sequence > 1:
+        middle = (sequence + after) // 2
+        reached = tl.load(query_starts + middle) * GROUP // ROWS + middle <= tile
+        sequence, after = tl.where(reached, middle, sequence), tl.where(reached, after, middle)
+    begin = tl.minimum(tl.maximum(tl.load(query_starts + sequence), 0), tokens)
+    count = tl.minimum(tl.maximum(tl.load(query_starts + sequence + 1), 0), tokens) - begin
+    first_row = (tile - begin * GROUP // ROWS - sequence) * ROWS
+    if (first_row < 0) | (first_row >= count * GROUP) | ((count == 1) & (PAGE > 0)):
+        return
+
+    rows, d = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    place = (((begin + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP) * DIM + d
+    mask = (rows < count * GROUP) & (d < DIM)
+    query = tl.load(q + place, mask, 0.0)
+    if block_table is not None:
+        length = tl.minimum(tl.maximum(tl.load(context_lens + sequence), count), table_width * PAGE)
+        table = block_table + sequence * table_row_stride
+        keys = k + kv_head * PAGE * DIM
+        values = keys + KV_HEADS * PAGE * DIM
+    else:
+        length = count
+        table: tl.constexpr = None  # type: ignore[no-redef]
+        keys = k + begin.to(tl.int64) * k_stride + kv_head * DIM
+        values = v + begin.to(tl.int64) * v_stride + kv_head * DIM
+    cached = tl.maximum(length - count, 0)
+    position = cached + rows // GROUP
+    oldest, newest = cached + first_row // GROUP, cached + (first_row + ROWS - 1) // GROUP
+
+    # Keys from `clear` to `edge` are visible to every row, and need no mask.
+    if block_table is not None:
+        stop, edge = tl.minimum(newest + 1, length), tl.minimum(oldest + 1, length)
+    elif WINDOW > 0:
+        stop, edge = tl.minimum(newest + WINDOW + 1, length), tl.minimum(oldest + WINDOW + 1, length)
+    else:
+        stop, edge = length, length
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    weight = tl.zeros((ROWS,), tl.float32)
+    peak = tl.full((ROWS,), NO_SCORE, tl.float32)
+    clear = 0
+    if WINDOW > 0:
+        clear = tl.minimum(tl.cdiv(tl.maximum(newest - WINDOW + 1, 0), KEYS) * KEYS, stop)
+        total, weight, peak = attend(
+            total, weight, peak, query, position, keys, values, k_stride, v_stride, table, table_stride, blocks,
+            tl.maximum(oldest - WINDOW, 0) // KEYS * KEYS, clear, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP,
+            KEYS, True,
+        )  # fmt: skip
+    edge = tl.maximum(edge // KEYS * KEYS, clear)
+    total, weight, peak = attend(
+        total, weight, peak, query, position, keys, values, k_stride, v_stride, table, table_stride, blocks,
+        clear, edge, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, False,
+    )  # fmt: skip
+    total, weight, peak = attend(
+        total, weight, peak, query, position, keys, values, k_stride, v_stride, table, table_stride, blocks,
+        edge, stop, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True,
+    )  # fmt: skip
+    mixed = total * (v_scale / tl.maximum(weight, 1e-30))[:, None]
+    tl.store(out + place, mixed.to(out.dtype.element_ty), mask)

@@ -1,0 +1,97 @@
+"""The GPU that kernels are tiled for, and the one place where they are launched."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from onnx_ir import DataType
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+TORCH_DTYPES = {
+    DataType.FLOAT: torch.float32,
+    DataType.FLOAT16: torch.float16,
+    DataType.BFLOAT16: torch.bfloat16,
+    DataType.FLOAT8E4M3FN: torch.float8_e4m3fn,
+    DataType.INT32: torch.int32,
+    DataType.INT8: torch.int8,
+    DataType.UINT8: torch.uint8,
+}
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+@dataclass(frozen=True)
+class Device:
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+    coarse: bool = False  # the interpreter pays by the program, so it is given few and large ones
+
+
+@functools.cache
+def current() -> Device:
+    if INTERPRETED:
+        return Device(capability=90, multiprocessors=4, shared_bytes=227 << 10, coarse=True)
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Device(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def rows_per_program(rows: int, row_elements: int, gpu_elements: int) -> int:
+    """How many rows a row-wise kernel takes at once. On a GPU this does not depend on the batch."""
+    if current().coarse:
+        return max(1, min(triton.next_power_of_2(rows), (1 << 18) // row_elements))
+    return max(1, gpu_elements // row_elements)
+
+
+def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Launch a kernel. From sm_90 on it may start while the one before it is still finishing."""
+    if current().capability >= 90 and not INTERPRETED:
+        kernel[grid](*args, PDL=True, launch_pdl=True, **constants)
+    else:
+        kernel[grid](*args, PDL=False, **constants)
+
+
+def carve(scratch: torch.Tensor, offset: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A typed view of scratch bytes."""
+    return scratch[offset : offset + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Every program calls this before it writes anything, or reads anything but weights."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # The series near zero, where the exponential form cancels; soft caps magnify that error.
+    square = x * x
+    series = x * (1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * (17.0 / 315.0))))
+    decay = tl.exp(-2.0 * tl.abs(x))
+    return tl.where(square < 0.04, series, tl.where(x < 0, decay - 1.0, 1.0 - decay) / (1.0 + decay))
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to a storage type. FP8 saturates."""
+    if dtype == tl.float8e4nv:
+        x = tl.clamp(x, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
+    return x.to(dtype)
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor, scales: tl.tensor, rows: tl.tensor, live: tl.tensor, mask: tl.tensor, y: tl.tensor
+) -> None:
+    """Store whole float32 rows: as they are, or with `scales` as FP8 with a scale for each."""
+    if scales is not None:
+        scale = tl.maximum(tl.max(tl.where(mask, tl.abs(y), 0.0), 1, keep_dims=True), 1e-12) / 448.0
+        tl.store(scales + rows, scale, live)
+        y = y / scale
+    tl.store(out, narrow(y, out.dtype.element_ty), mask)

@@ -1,0 +1,64 @@
+"""Looks tokens up in a table, or takes their embeddings as given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from onnx_ir import DataType, Value
+
+from llmc.ops.base import Op, Spec
+from llmc.ops.linear.lowering import lookup
+from llmc.ops.lowering import Lowering
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Embed(Op):
+    """Token `-n` is row `n - 1` of `embeds`. The table is a `Matrix` whose first row is token `first`.
+
+    Tokens outside the table give zeros, as do given embeddings unless `first` is 0, so that the shards
+    of a vocabulary sum to the whole.
+    """
+
+    format: str = "dense"
+    scale: float = 1.0
+    embeds_scale: float = 1.0
+    first: int = 0
+
+    def infer(self, tokens: Spec, embeds: Spec, table: Spec, scale: Spec | None = None) -> list[Spec]:
+        return [Spec((tokens.shape[0], embeds.shape[1]), embeds.dtype)]
+
+    def lower(
+        self, b: Lowering, tokens: Value, embeds: Value, table: Value, scale: Value | None = None
+    ) -> Sequence[Value]:
+        ids = b.cast(tokens, DataType.INT64)
+        row = b.Sub(ids, self.first)
+        held = b.Max(b.Min(row, Spec.of(table).shape[0] - 1), 0)
+        found = b.cast(lookup(b, self.format, table, scale, held), DataType.FLOAT)
+        given = b.cast(b.Gather(embeds, b.Max(b.Sub(-1, ids), 0), axis=0), DataType.FLOAT)
+
+        def scaled(rows: Value, where: Value, factor: float) -> Value:
+            weights = b.Mul(b.cast(where, DataType.FLOAT), b.constant(factor, DataType.FLOAT))
+            result: Value = b.Mul(rows, b.Unsqueeze(weights, [1]))
+            return result
+
+        from_table = scaled(found, b.Equal(row, held), self.scale)
+        from_embeds = scaled(given, b.Less(ids, 0), 0.0 if self.first else self.embeds_scale)
+        return [b.cast(b.Where(b.Unsqueeze(b.Less(ids, 0), [1]), from_embeds, from_table), embeds.dtype)]
+
+    def launch(
+        self,
+        outputs: Sequence[Tensor],
+        scratch: Tensor,
+        tokens: Tensor,
+        embeds: Tensor,
+        table: Tensor,
+        scale: Tensor | None = None,
+    ) -> None:
+        from llmc.ops.embed.kernels import embed
+
+        embed(self, outputs[0], tokens, embeds, table, scale)

@@ -1,0 +1,75 @@
+"""Products and lookups in standard ONNX, for each format of `Matrix`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from llmc.core.graph import width
+from llmc.core.matrix import BITS
+from llmc.ops.base import Spec
+from llmc.ops.lowering import Lowering
+
+if TYPE_CHECKING:
+    from llmc.ops.linear import Linear
+
+
+def product(
+    b: Lowering,
+    op: Linear,
+    x: Value,
+    data: Value,
+    bias: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    order: Value | None = None,
+) -> Any:
+    if scale is None:
+        return b.Gemm(x, data, bias, transB=1)
+    dtype = x.dtype
+    if order is not None:
+        x = b.Gather(x, order, axis=1)
+    if op.format == "fp8":
+        widened = b.DequantizeLinear(data, b.Reshape(scale, [-1]), axis=0)
+        return b.Gemm(x, b.cast(widened, dtype), bias, transB=1)
+    bits = BITS[op.format]
+    outputs, groups = Spec.of(scale).shape
+    columns = width(data) * 8 // bits
+    y = b.MatMulNBits(
+        x,
+        b.Reshape(data, [outputs, groups, -1]),
+        b.cast(scale, dtype),
+        zero and (_pack_nibbles(b, zero) if bits == 4 else zero),
+        domain="com.microsoft",
+        K=columns,
+        N=outputs,
+        bits=bits,
+        block_size=columns // groups,
+        accuracy_level=4 if op.round_input else 0,
+    )
+    return y if bias is None else b.Add(y, bias)
+
+
+def _pack_nibbles(b: Lowering, codes: Value) -> Any:
+    rows, count = Spec.of(codes).shape
+    pairs = b.Reshape(b.Pad(b.cast(codes, DataType.INT32), [0, 0, 0, count % 2]), [rows, -1, 2])
+    return b.cast(b.ReduceSum(b.Mul(pairs, b.constant([1, 16], DataType.INT32)), [2], keepdims=0), DataType.UINT8)
+
+
+def lookup(b: Lowering, format: str, data: Value, scale: Value | None, rows: Value) -> Any:
+    """Rows of a dense matrix, or an integer one with neither zero points nor an order.
+
+    Only those rows are widened."""
+    codes = b.Gather(data, rows, axis=0)
+    if scale is None:
+        codes.dtype = data.dtype
+        return codes
+    if format == "int8":
+        values = np.arange(256) - 128
+    else:
+        values = np.stack([np.arange(256) % 16, np.arange(256) // 16], axis=1) - 8
+    widened = b.Gather(b.constant(values, DataType.FLOAT), b.cast(codes, DataType.INT32), axis=0)
+    factors = b.Unsqueeze(b.cast(b.Gather(scale, rows, axis=0), DataType.FLOAT), [2])
+    return b.Reshape(b.Mul(b.Reshape(widened, [0, width(scale), -1]), factors), [0, -1])

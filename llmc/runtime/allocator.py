@@ -1,0 +1,58 @@
+"""Hands out cache blocks, and keeps freed ones that hold a prefix until their room is needed."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockAllocator:
+    """Block 0 is never handed out. Nothing here is sized by the pool, only by what has been used of it."""
+
+    def __init__(self, blocks: int) -> None:
+        self.capacity = blocks - 1
+        self._untouched = 1
+        self._users: dict[int, int] = {}
+        self._blank: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # unused but still findable, least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.capacity - len(self._users)
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched <= self.capacity:
+            block, self._untouched = self._untouched, self._untouched + 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def is_idle(self, block: int) -> bool:
+        return block in self._idle
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._users[block] = self._users.get(block, 0) + 1
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Make a full block findable. It must not be written again."""
+        if key not in self._block_of:
+            self._block_of[key], self._key_of[block] = block, key
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """Blocks released first are evicted first."""
+        for block in blocks:
+            self._users[block] -= 1
+            if not self._users[block]:
+                del self._users[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
