@@ -51,5 +51,6 @@ def build(
         from llmc.golden.build_check import checker
 
         verify = checker(os.fspath(model), options)
-    build_engine(os.fspath(model), Path(out), options, force, verify)
-    return Path(out)
+    folder = Path(out).expanduser()
+    build_engine(os.fspath(model), folder, options, force, verify)
+    return folder

@@ -1,6 +1,7 @@
 """Finds a model or an adapter: a folder here, or a repository on the Hugging Face hub."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +20,9 @@ def locate(name: str, revision: str | None, patterns: Callable[[list[str]], list
     if not _HUB_ID.fullmatch(name):
         raise LlmcError(f"{brief(name, 200)} is neither a folder nor a hub id such as owner/model.")
     import huggingface_hub as hub
+
+    if not sys.stderr.isatty():
+        hub.utils.disable_progress_bars()
 
     try:
         try:

@@ -101,9 +101,7 @@ def _chat_template(source: Path, config: dict[str, Any]) -> str | None:
         if (source / "chat_template.jinja").exists():
             return read_text(source / "chat_template.jinja")
         # chat_template.json belongs to a processor, so the tokenizer's own template comes first.
-        found = config.get("chat_template") or _optional_json(source / "chat_template.json").get(
-            "chat_template"
-        )
+        found = config.get("chat_template") or _optional_json(source / "chat_template.json").get("chat_template")
         if isinstance(found, list):
             found = {str(item.get("name")): item.get("template") for item in found if isinstance(item, dict)}
         template = found.get("default", found) if isinstance(found, dict) else found

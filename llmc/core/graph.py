@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
+from typing import cast
 
 import onnx_ir as ir
 
@@ -104,7 +106,7 @@ def cache_bytes_per_token(graph: ir.Graph) -> int:
     def size(cache: ir.Value) -> int:
         assert cache.shape is not None and cache.dtype is not None
         _, halves, heads, _, head_dim = cache.shape
-        return int(halves * heads * head_dim * cache.dtype.itemsize)
+        return int(math.prod(cast(tuple[int, ...], (halves, heads, head_dim))) * cache.dtype.itemsize)
 
     return sum(map(size, caches(graph)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -27,6 +28,15 @@ class Classifier:
     markers: list[int] = field(default_factory=list)
     append: int | None = None  # the token that a text prompt must be given, if it lacks it
     multi_label: bool = False
+
+    def probabilities(self, scores: list[float]) -> list[float]:
+        """A softmax over the labels, or a sigmoid of each where they do not compete."""
+        if self.multi_label or len(scores) == 1:
+            return [0.5 + 0.5 * math.tanh(score / 2) for score in scores]
+        peak = max(scores)
+        weights = [math.exp(score - peak) for score in scores]
+        total = sum(weights)
+        return [weight / total for weight in weights]
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,12 @@ class Manifest:
     built_with: dict[str, str] = field(default_factory=dict)
     backend: dict[str, Any] = field(default_factory=dict)  # whatever the target's backend needs at load
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def check_head(self, head: str) -> None:
+        if head not in self.heads:
+            raise LlmcError(
+                f"This {self.architecture} engine has no `{head}` head. Its heads are: {', '.join(self.heads)}."
+            )
 
     def rank_folder(self, folder: Path, rank: int) -> Path:
         """Where a rank's graph and weights lie. Rank `stage * tp + shard` runs that shard of that stage."""
@@ -121,15 +137,15 @@ def read_manifest(folder: Path) -> Manifest:
         raise LlmcError(f"{path} is malformed ({error}). Build the engine again.") from None
 
 
-def verify_files(folder: Path, manifest: Manifest) -> None:
-    """Refuse a folder whose files are not the ones that were built."""
+def verify_files(folder: Path, manifest: Manifest, digests: bool = True) -> None:
+    """Refuse a folder whose files are not the ones that were built. Without `digests`, only sizes are compared."""
     for name, expected in manifest.files.items():
         path = inside(folder, name, folder / MANIFEST_FILE)
         if not path.is_file():
             fault = "is missing"
         elif path.stat().st_size != expected["bytes"]:
             fault = f"is truncated or altered: it has {path.stat().st_size} bytes, not {expected['bytes']}"
-        elif digest(path) != expected["digest"]:
+        elif digests and digest(path) != expected["digest"]:
             fault = "was altered after the build: its checksum differs"
         else:
             continue

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from llmc.core.errors import LlmcError, brief
 
@@ -34,7 +34,7 @@ def check_number(name: str, value: Any, least: float, most: float, above: bool =
     if (
         isinstance(value, bool)
         or not isinstance(value, Real)
-        or not least <= value <= most
+        or not least <= cast(float, value) <= most
         or (above and value == least)
     ):
         span = f"above {least:g} and up to {most:g}" if above else f"from {least:g} to {most:g}"

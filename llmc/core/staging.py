@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all."""
+"""Folders and files that appear whole or not at all."""
 
 import ctypes
 import errno
@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from llmc.core.errors import LlmcError
 
@@ -46,8 +47,33 @@ def staged_folder(out: Path, check_replaceable: Callable[[Path], None]) -> Itera
                 else:
                     staging.rename(out)
     except OSError as error:
-        advice = " Free some space, or write elsewhere." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-        raise LlmcError(f"Cannot write {out}: {error.strerror or error}.{advice}") from None
+        raise _cannot_write(out, error) from None
+
+
+@contextmanager
+def staged_file(out: Path) -> Iterator[BinaryIO]:
+    """Yields an open hidden file beside `out`, which takes its place if the block ends well."""
+    out = out.expanduser().resolve()
+    staging = out.with_name(f".{out.name[:100]}.partial-{secrets.token_hex(4)}")
+    try:
+        if out.exists() and not out.is_file():
+            raise LlmcError(f"Cannot write {out}: it is not a plain file. Give another name.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with staging.open("xb") as file:
+            yield file
+        staging.replace(out)
+    except BrokenPipeError:  # standard output's, not this file's
+        raise
+    except OSError as error:
+        raise _cannot_write(out, error) from None
+    finally:
+        with suppress(OSError):
+            staging.unlink()
+
+
+def _cannot_write(out: Path, error: OSError) -> LlmcError:
+    advice = " Free some space, or write elsewhere." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return LlmcError(f"Cannot write {out}: {error.strerror or error}.{advice}")
 
 
 def _occupied(path: Path) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,11 @@ TORCH_DTYPES = {
     DataType.UINT8: torch.uint8,
 }
 INTERPRETED: bool = triton.knobs.runtime.interpret
+if INTERPRETED:
+    from triton.runtime.interpreter import interpreter_builder as _builder
+
+    # A third of the interpreter's time goes to overflow checks whose verdict it reads only in debug mode.
+    _builder.options = replace(_builder.options, sanitize_overflow=False)
 
 
 @dataclass(frozen=True)

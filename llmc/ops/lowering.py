@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from llmc.core.graph import DOMAIN, prune, replace
-from llmc.ops.base import Op, op_of
+from llmc.ops.base import Op, Spec, op_of
 
 T = TypeVar("T")
 
@@ -68,6 +68,6 @@ def lower(graph: ir.Graph, dialect: str, keep: Callable[[Op], bool] = lambda op:
         b.source = node
         results = op.lower(b, *node.inputs)
         for old, new in zip(node.outputs, results, strict=True):
-            new.dtype, new.shape = old.dtype, new.shape or old.shape
+            new.dtype, new.shape = Spec.of(old).dtype, new.shape or old.shape
         replace(node.outputs, results)
     prune(graph)

@@ -10,8 +10,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,6 @@ from llmc.runtime.prompts import as_list
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 
-T = TypeVar("T")
 _Calls = tuple[list[Job], list["Future[Any]"]]
 
 
@@ -83,18 +81,12 @@ class Engine:
 
     def stream(self, prompt: Any, **params: Any) -> Generator[Completion, None, None]:
         """A delta for each new token. Closing the iterator cancels the request."""
-        deltas: SimpleQueue[Completion | Exception] = SimpleQueue()
-        jobs = self._runtime.generations(prompt, SamplingParams.read(params), True, deltas.put)
+        deltas = self._runtime.stream(prompt, SamplingParams.read(params))
 
-        def iterate() -> Generator[Completion, None, None]:
-            with self._running(jobs):
-                unfinished = len(jobs)
-                while unfinished:
-                    delta = _raised(deltas.get())
-                    unfinished -= delta.finish_reason is not None
-                    yield delta
+        def holding_engine(engine: Engine) -> Generator[Completion, None, None]:
+            yield from deltas
 
-        return iterate()
+        return holding_engine(self)  # an engine that nothing refers to closes itself
 
     def embed(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
         """float32 `[prompts, hidden]`, L2-normalised."""
@@ -123,10 +115,11 @@ class Engine:
             loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
         jobs = self._runtime.generations(prompt, SamplingParams.read(params), True, deliver)
-        with self._running(jobs):
+        with self._runtime.loop.running(jobs):
             unfinished = len(jobs)
             while unfinished:
-                delta = _raised(await deltas.get())
+                if isinstance(delta := await deltas.get(), Exception):
+                    raise delta
                 unfinished -= delta.finish_reason is not None
                 yield delta
 
@@ -149,7 +142,7 @@ class Engine:
         return self._runtime.stats()
 
     def _generations(self, given: Any, keywords: dict[str, Any]) -> _Calls:
-        self._runtime.check_head("generate")
+        self._runtime.manifest.check_head("generate")
         prompts = as_list(given)
         seeds = _per_prompt("seed", keywords.pop("seed", None), prompts)
         adapters = _per_prompt("adapter", keywords.pop("adapter", None), prompts)
@@ -164,7 +157,7 @@ class Engine:
         return jobs, futures
 
     def _readouts(self, head: str, prompts: list[Any], truncate: bool, adapter: Any) -> _Calls:
-        self._runtime.check_head(head)
+        self._runtime.manifest.check_head(head)
         jobs = []
         futures: list[Future[Array]] = [Future() for _ in prompts]
         for index, name in enumerate(_per_prompt("adapter", adapter, prompts)):
@@ -172,31 +165,17 @@ class Engine:
                 jobs.append(self._runtime.readout(head, prompts[index], settle([futures[index]]), truncate, name))
         return jobs, futures
 
-    @contextmanager
-    def _running(self, jobs: list[Job]) -> Iterator[None]:
-        self._runtime.loop.submit(jobs)
-        try:
-            yield
-        finally:
-            self._runtime.loop.cancel(jobs)
-
     def _wait(self, calls: _Calls) -> list[Any]:
-        with self._running(calls[0]):
+        with self._runtime.loop.running(calls[0]):
             return [future.result() for future in calls[1]]
 
     async def _await(self, calls: _Calls) -> list[Any]:
-        with self._running(calls[0]):
+        with self._runtime.loop.running(calls[0]):
             return [await asyncio.wrap_future(future) for future in calls[1]]
 
     def _stack(self, head: str, rows: list[Array]) -> Array:
         width = len(self.labels) if head == "classify" else self._runtime.manifest.hidden_size
         return np.array(rows, np.float32).reshape(len(rows), width)
-
-
-def _raised(result: T | Exception) -> T:
-    if isinstance(result, Exception):
-        raise result
-    return result
 
 
 def _per_prompt(name: str, value: Any, prompts: Sequence[Any]) -> Sequence[Any]:

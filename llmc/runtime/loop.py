@@ -2,9 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -48,6 +48,15 @@ class Loop:
             if not job.finished:
                 self._inbox.put(lambda job=job: self._end(job))  # type: ignore[misc]
 
+    @contextmanager
+    def running(self, jobs: list[Job]) -> Iterator[None]:
+        """Submit jobs, and cancel whatever is left of them when the block ends."""
+        self.submit(jobs)
+        try:
+            yield
+        finally:
+            self.cancel(jobs)
+
     def call(self, function: Callable[[], T]) -> T:
         """Run a function on the loop's thread, between steps."""
         result: Future[T] = Future()
@@ -61,12 +70,12 @@ class Loop:
         self._send(run)
         return result.result()
 
-    def close(self) -> None:
-        """Unfinished jobs get an error."""
+    def close(self, wait: bool = True) -> None:
+        """Unfinished jobs get an error, once the step that is running has ended."""
         with self._lock:
             self._closed = True
             self._inbox.put(None)
-        if threading.current_thread() is not self._thread:
+        if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _send(self, message: Callable[[], None]) -> None:

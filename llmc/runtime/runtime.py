@@ -1,8 +1,9 @@
 """An open engine folder: makes jobs from requests and runs them. `Engine`, the server and goldens build on it."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from llmc.backends import open_executor
@@ -26,7 +27,7 @@ class Runtime:
     def __init__(self, folder: Path, options: LoadOptions) -> None:
         self.manifest = manifest = read_manifest(folder)
         verify_files(folder, manifest)
-        self._prefix_caching = options.prefix_caching
+        self.folder, self.options = folder, options
         try:
             executor = open_executor(folder, manifest, options)
         except MemoryError as error:
@@ -40,18 +41,11 @@ class Runtime:
         self.loop = Loop(executor, scheduler, options.max_waiting)
         self.adapters = AdapterTable(manifest, self.loop)
 
-    def check_head(self, head: str) -> None:
-        if head not in self.manifest.heads:
-            raise LlmcError(
-                f"This {self.manifest.architecture} engine has no `{head}` head. "
-                f"Its heads are: {', '.join(self.manifest.heads)}."
-            )
-
     def generations(
         self, given: Any, params: SamplingParams, streams: bool, deliver: Callable[[Completion | Exception], None]
     ) -> list[Job]:
         """Check a request and make its `n` jobs, for `loop.submit`."""
-        self.check_head("generate")
+        self.manifest.check_head("generate")
         for token in params.stop_token_ids:
             check_count("stop_token_ids", token, 0, self.manifest.vocab_size - 1)
         tokenizer = self.prompts.need_tokenizer("`stop` strings") if params.stop else self.prompts.tokenizer
@@ -61,10 +55,26 @@ class Runtime:
         context = prompt.tokens if prompt.embeds is None and not prompt.is_chat else []
         jobs: list[Job] = []
         for index in range(params.n):
-            text = tokenizer and TextStream(tokenizer, context, params.stop)
+            text = TextStream(tokenizer, context, params.stop) if tokenizer else None
             count = min(room, int(params.max_tokens or room))
             jobs.append(Generation(prompt, count, adapter, params, index, self.manifest, text, streams, deliver))
         return self._salted(jobs)
+
+    def stream(self, given: Any, params: SamplingParams) -> Generator[Completion, None, None]:
+        """The request is checked now, and runs while the result is iterated."""
+        deltas: SimpleQueue[Completion | Exception] = SimpleQueue()
+        jobs = self.generations(given, params, True, deltas.put)
+
+        def iterate() -> Generator[Completion, None, None]:
+            with self.loop.running(jobs):
+                unfinished = len(jobs)
+                while unfinished:
+                    if isinstance(delta := deltas.get(), Exception):
+                        raise delta
+                    unfinished -= delta.finish_reason is not None
+                    yield delta
+
+        return iterate()
 
     def readout(
         self,
@@ -75,7 +85,7 @@ class Runtime:
         adapter: str | None = None,
     ) -> Job:
         """Check a request for `logits`, `hidden`, `embed` or `classify` and make its job."""
-        self.check_head(head)
+        self.manifest.check_head(head)
         prompt = self.prompts.read(given, head, truncate)
         span = range(len(prompt.tokens))
         if head == "classify":
@@ -86,7 +96,7 @@ class Runtime:
 
     def _salted(self, jobs: list[Job]) -> list[Job]:
         """Without prefix caching, only the samples of one request share blocks."""
-        if not self._prefix_caching:
+        if not self.options.prefix_caching:
             salt = secrets.token_bytes(16) if len(jobs) > 1 else None
             for job in jobs:
                 job.salt = salt

@@ -21,7 +21,7 @@ class Sequence:
     scheduled: int = 0  # tokens that are cached, or will be by steps in flight
     pending: int = 0  # tokens that steps in flight will sample
     published: int = 0  # leading blocks that others can find
-    blocks: array = field(default_factory=lambda: array("i"))  # type: ignore[type-arg]
+    blocks: array = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)  # of each full block, covering all that precedes it
 
 

@@ -75,7 +75,7 @@ class Step:
         return _int32(ids), feedback, np.concatenate(embeds) if embeds else None
 
     def _choose_sampled(self, query_starts: list[int]) -> list[int]:
-        rows = []
+        rows: list[int] = []
         for (job, _, stop), end in zip(self.work, query_starts[1:], strict=True):
             if len(job.tokens) <= stop < job.max_length:
                 job.sampled_row = len(rows)

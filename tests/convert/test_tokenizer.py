@@ -88,9 +88,7 @@ def test_added_tokens_that_only_the_settings_know(tmp_path, kind, older_files):
     size = len(AutoTokenizer.from_pretrained(source))
     if older_files:
         write_json(source / "added_tokens.json", {"<tool>": size, "<end>": size + 1})
-        write_json(
-            source / "special_tokens_map.json", {"eos_token": {"content": "<end>"}, "pad_token": "<p>"}
-        )
+        write_json(source / "special_tokens_map.json", {"eos_token": {"content": "<end>"}, "pad_token": "<p>"})
     else:
         end = {"content": "<end>", "special": True, "lstrip": True, "rstrip": True}
         added = {size: {"content": "<tool>", "normalized": False}, size + 1: end}
@@ -125,9 +123,7 @@ def test_internlm2_renames_pieces(tmp_path):
     model = SentencePieceProcessor(model_proto=sentencepiece_model())
     end = model.piece_to_id("[UNUSED_TOKEN_145]")
     added = {end: {"content": "<|im_end|>", "special": True}}
-    source = write_tokenizer(
-        tmp_path, "bpe", tokenizer_class="InternLM2Tokenizer", added_tokens_decoder=added
-    )
+    source = write_tokenizer(tmp_path, "bpe", tokenizer_class="InternLM2Tokenizer", added_tokens_decoder=added)
     ours = exported(source, tmp_path / "out")
     assert ours.encode("hello<|im_end|>fox") == [1, *model.encode("hello"), end, *model.encode("fox")]
     assert (ours.decode([end]), ours.token_text(end)) == ("", "<|im_end|>")

@@ -21,8 +21,7 @@ def reference(tmp_path_factory):
     "source",
     [
         "{{ messages | tojson }}{{ messages[-1].tool_calls | tojson(indent=4) }}",
-        "{% for m in messages %}\n  {% if loop.first %}{% continue %}{% endif %}\n"
-        "{{ m }}{% break %}{% endfor %}\n",
+        "{% for m in messages %}\n  {% if loop.first %}{% continue %}{% endif %}\n{{ m }}{% break %}{% endfor %}\n",
         "{% for m in messages %}{% generation %}{{ m.role ~ loop.revindex }}{% endgeneration %}{% endfor %}",
         "{{ strftime_now('%Y') }}{{ bos_token + eos_token }}{{ tools is none }}{{ pad_token is defined }}",
         "{% set ns = namespace(n=[]) %}{% for m in messages[::-1] if m.content %}"

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from llmc.convert.tokenizer import export_tokenizer
 from llmc.runtime.tokenizer import load_tokenizer
+from tests.support.checkpoints import SMOLLM2
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dogs", "hello", "world", "café", "user"]
 SPECIALS = ["<unk>", "<s>", "</s>"]
 NAMED = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}

@@ -17,7 +17,7 @@ def sample(logits: Array, sampling: Array, edits: Array) -> StepOutput:
         )
     tokens = edited.argmax(axis=1)  # NaN wins, so one look at the winner tells whether a row is sound
     sound = np.isfinite(edited[np.arange(len(tokens)), tokens])
-    for row in np.flatnonzero(sound & (sampling["temperature"] > 0)):
+    for row in np.flatnonzero(sound & (sampling["temperature"] > 0)).tolist():
         tokens[row] = _draw(edited[row], sampling[row])
     output = StepOutput(np.where(sound, tokens, -1).tolist())
     for row in np.flatnonzero(sound & (sampling["top_logprobs"] >= 0)).tolist():

@@ -12,6 +12,8 @@ from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tile
 from llmc.ops.device import await_inputs, narrow
 from llmc.ops.rope.kernels import load_rotated
 
+_SPARE_PROGRAMS = 16
+
 
 def prefill(
     op: PagedAttention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
@@ -58,12 +60,14 @@ def _attend_all(
     best = (128, 128, 2) if q.element_size() == 2 or device.current().coarse else (32, 32, 2)
     rows, keys, stages = fit_tiles(*best, block * q.element_size())
     table = (0, 0, 0) if block_table is None else (block_table.shape[1], *block_table.stride())
+    # Each sequence may end in a part of a tile, but most of a padded step's sequences have no prefill at all.
+    programs = 1 if device.current().coarse else len(q) * group // rows + min(sequences, _SPARE_PROGRAMS)
     device.run(
-        _prefill, (op.kv_heads, len(q) * group // rows + sequences), out, q, k, v, query_starts, context_lens,
+        _prefill, (op.kv_heads, programs), out, q, k, v, query_starts, context_lens,
         block_table, len(q), sequences, len(k), *table, k.stride(0), v.stride(0), scale, v_scale,
         KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, PAGE=0 if block_table is None else k.shape[3],
         WINDOW=op.window, SOFTCAP=op.softcap, ROWS=rows, KEYS=keys, BLOCK=block,
-        num_warps=8 if rows == 128 else 4, num_stages=stages,
+        SEQUENCES=max(1024, triton.next_power_of_2(sequences)), num_warps=8 if rows == 128 else 4, num_stages=stages,
     )  # fmt: skip
 
 
@@ -107,27 +111,41 @@ def _prefill(
     table_width: int, table_row_stride: int, table_stride: int, k_stride: int, v_stride: int,
     scale: float, v_scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one query head of one token, so the heads of a group share each tile of keys.
 
-    Sequence s owns the tiles from `query_starts[s] * GROUP // ROWS + s`. That makes the grid depend on
-    sizes alone, as graph capture needs.
+    The grid depends on sizes alone, as graph capture needs, so each program works out which tiles are its own.
     """
     await_inputs(PDL)
-    kv_head = tl.program_id(0)
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # the longest causal rows start first
-    sequence, after = 0, sequences
-    while after - sequence > 1:
-        middle = (sequence + after) // 2
-        reached = tl.load(query_starts + middle) * GROUP // ROWS + middle <= tile
-        sequence, after = tl.where(reached, middle, sequence), tl.where(reached, after, middle)
-    begin = tl.minimum(tl.maximum(tl.load(query_starts + sequence), 0), tokens)
-    count = tl.minimum(tl.maximum(tl.load(query_starts + sequence + 1), 0), tokens) - begin
-    first_row = (tile - begin * GROUP // ROWS - sequence) * ROWS
-    if (first_row < 0) | (first_row >= count * GROUP) | ((count == 1) & (PAGE > 0)):
-        return
+    index = tl.arange(0, SEQUENCES)
+    begins = tl.minimum(tl.maximum(tl.load(query_starts + index, index < sequences, 0), 0), tokens)
+    counts = tl.minimum(tl.maximum(tl.load(query_starts + index + 1, index < sequences, 0), 0), tokens) - begins
+    tiles = tl.where(counts > (1 if PAGE > 0 else 0), (counts * GROUP + ROWS - 1) // ROWS, 0)
+    ends, total = tl.cumsum(tiles, 0), tl.sum(tiles)
+    for turn in range(tl.program_id(1), total, tl.num_programs(1)):
+        tile = total - 1 - turn  # the longest causal rows start first
+        mine = (ends - tiles <= tile) & (tile < ends)
+        _attend_tile(
+            out, q, k, v, context_lens, block_table, tl.sum(tl.where(mine, index, 0)),
+            tl.sum(tl.where(mine, begins, 0)), tl.sum(tl.where(mine, counts, 0)),
+            tl.sum(tl.where(mine, tile - ends + tiles, 0)) * ROWS,
+            blocks, table_width, table_row_stride, table_stride, k_stride, v_stride, scale, v_scale,
+            KV_HEADS, GROUP, DIM, PAGE, WINDOW, SOFTCAP, ROWS, KEYS, BLOCK,
+        )  # fmt: skip
 
+
+@triton.jit
+def _attend_tile(
+    out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, context_lens: tl.tensor, block_table: tl.tensor,
+    sequence: tl.tensor, begin: tl.tensor, count: tl.tensor, first_row: tl.tensor, blocks: int, table_width: int,
+    table_row_stride: int, table_stride: int, k_stride: int, v_stride: int, scale: float, v_scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The rows from `first_row` of a sequence whose `count` new tokens start at `begin`."""
+    kv_head = tl.program_id(0)
     rows, d = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     place = (((begin + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP) * DIM + d
     mask = (rows < count * GROUP) & (d < DIM)

@@ -10,6 +10,7 @@ from onnx_ir import DataType, Value
 from llmc.core.graph import width
 from llmc.core.matrix import BITS
 from llmc.ops.base import Spec
+from llmc.ops.linear.explicit import explicit_product
 from llmc.ops.lowering import Lowering
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def product(
 ) -> Any:
     if scale is None:
         return b.Gemm(x, data, bias, transB=1)
+    if b.dialect == "tensorrt":
+        return explicit_product(b, op, x, data, bias, scale, zero, order)
     dtype = x.dtype
     if order is not None:
         x = b.Gather(x, order, axis=1)

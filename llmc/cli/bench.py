@@ -1,0 +1,47 @@
+"""`llmc bench`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from llmc.cli.options import engine_argument, json_option, load_options, opened
+from llmc.cli.tables import print_facts
+from llmc.core.options import LoadOptions
+
+_LABELS = {
+    "first_token_ms": "time to first token, ms",
+    "decode_tokens_per_second": "decode, tokens/s",
+    "output_tokens_per_second": "end to end, output tokens/s",
+    "input_tokens_per_second": "input tokens/s",
+    "memory_bandwidth_gb_per_second": "memory bandwidth, GB/s",
+    "bandwidth_percent": "decode's share of it, %",
+}
+
+
+@click.command()
+@engine_argument
+@click.option("--batch", type=click.IntRange(1, 4096), default=1, help="Prompts sent together.")
+@click.option("--input-tokens", type=click.IntRange(1), default=128)
+@click.option("--output-tokens", type=click.IntRange(2), default=128)
+@click.option("--runs", type=click.IntRange(1), default=3, help="The median is reported, after one run to warm up.")
+@json_option
+@load_options
+def bench(folder: Path, as_json: bool, load: LoadOptions, **workload: int) -> None:
+    """Time an engine on random tokens, against the memory bandwidth measured in the same run.
+
+    An engine that does not generate is timed on `embed`.
+
+    \b
+    Example:
+      llmc bench engine --batch 8 --input-tokens 128 --output-tokens 64
+    """
+    from llmc.runtime.bench import Workload, measure
+
+    with opened(folder, replace(load, prefix_caching=False), "embed") as runtime:
+        figures = measure(runtime, Workload(**workload))
+    if as_json:
+        print(json.dumps(figures))
+    else:
+        print_facts(figures, _LABELS)

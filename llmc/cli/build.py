@@ -1,0 +1,42 @@
+"""`llmc build`."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llmc.cli.options import PATH, choice, shape_options
+from llmc.core.options import POOLINGS
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--out", type=PATH, required=True, metavar="DIR", help="The engine folder to write.")
+@shape_options
+@click.option("--pooling", type=choice(POOLINGS), help="How `embed` pools.  [default: last; mean for encoders]")
+@click.option("--gpu-arch", metavar="sm_NN", help="The GPU to build for, where it is not this machine's.")
+@click.option("--lora", metavar="ADAPTER", help="Merge a PEFT adapter: a folder or a hub id.")
+@click.option("--adapter-slots", type=int, default=0, help="Room for this many adapters, loaded while running.")
+@click.option("--adapter-rank", type=int, default=16, help="The highest rank of such an adapter.")
+@click.option("--check", is_flag=True, help="Keep the engine only if it agrees with the reference implementation.")
+@click.option("--force", is_flag=True, help="Replace the engine in DIR. No other folder is ever replaced.")
+def build(model: str, out: Path, **options: Any) -> None:
+    """Build an engine from MODEL, a checkpoint's folder or a hub id. No GPU is needed.
+
+    \b
+    Example:
+      llmc build HuggingFaceTB/SmolLM2-135M-Instruct -o engine --target cpu
+    """
+    from llmc import building
+    from llmc.core.manifest import read_manifest
+    from llmc.core.memory import format_bytes
+
+    start = time.perf_counter()
+    manifest = read_manifest(building.build(model, out, **options))
+    size = format_bytes(sum(file["bytes"] for file in manifest.files.values()))
+    click.echo(
+        f"Built {out} in {time.perf_counter() - start:.1f} s: {manifest.architecture} for {manifest.target} "
+        f"in {manifest.dtype}, {size}. Heads: {', '.join(manifest.heads)}.",
+        err=True,
+    )

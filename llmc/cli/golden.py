@@ -1,0 +1,8 @@
+"""`llmc golden`."""
+
+import click
+
+
+@click.command()
+def golden() -> None:
+    raise click.ClickException("Not implemented yet.")

@@ -1,0 +1,93 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from llmc.core.options import DTYPE_NAMES, KV_DTYPES, QUANTIZATIONS, TARGETS, LoadOptions
+
+if TYPE_CHECKING:
+    from llmc.runtime.runtime import Runtime
+
+Command = Callable[..., Any]
+PATH = click.Path(path_type=Path)
+
+
+def choice(values: tuple[str, ...]) -> click.Choice[str]:
+    return click.Choice(values, case_sensitive=False)
+
+
+def _stacked(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+engine_argument = click.argument("folder", metavar="DIR", type=PATH)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+# What decides an engine's size: the options of `build` that `inspect` takes too.
+shape_options = _stacked(
+    click.option("--target", type=choice(TARGETS), default="auto", help="auto is cuda where a GPU is, else cpu."),
+    click.option("--dtype", type=choice(DTYPE_NAMES), default="auto", help="auto is float32 on cpu, else 16 bits."),
+    click.option("--max-seq-len", type=int, help="The longest sequence.  [default: the config's context]"),
+    click.option("--quantize", type=choice(QUANTIZATIONS), help="Quantise the weights; needs no calibration data."),
+    click.option("--kv-dtype", type=choice(KV_DTYPES), default="auto", help="fp8 halves a 16-bit cache."),
+    click.option("--tp", type=int, default=1, help="Ranks that share each layer."),
+    click.option("--pp", type=int, default=1, help="Stages that the layers are divided into."),
+    click.option("--revision", help="A branch, tag or commit of a hub id."),
+)
+
+input_options = _stacked(
+    click.option("--input", "input_path", metavar="FILE", help="Text or JSON Lines, a prompt a line; - is stdin."),
+    click.option("--input-format", type=choice(("auto", "text", "jsonl")), default="auto"),
+    click.option("--truncate", is_flag=True, help="Cut prompts that are too long, and do not refuse them."),
+    click.option("--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots."),
+)
+
+_LOAD_OPTIONS: dict[str, dict[str, Any]] = {
+    "device": {"help": "cpu, cuda, cuda:N or a GPU's number."},
+    "memory_fraction": {"type": float, "default": 0.9, "help": "The share of free memory that the cache may take."},
+    "kv_cache_tokens": {"type": int, "help": "The cache's size, in place of --memory-fraction."},
+    "max_batch_tokens": {"type": int, "help": "Tokens in one step."},
+    "max_batch_size": {"type": int, "help": "Sequences in one step."},
+    "prefix_caching": {"default": True, "help": "Reuse the cache of prompts that start alike."},
+    "threads": {"type": int, "help": "Threads of the cpu target."},
+}
+
+
+def load_options(command: Command) -> Command:
+    """Adds the keywords of `llmc.load` as flags. The command gets them together, as `load: LoadOptions`."""
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> Any:
+        return command(load=LoadOptions(**{name: values.pop(name) for name in _LOAD_OPTIONS}), **values)
+
+    def option(name: str) -> Callable[[Command], Command]:
+        flag, settings = name.replace("_", "-"), _LOAD_OPTIONS[name]
+        return click.option(f"--{flag}/--no-{flag}" if settings.get("default") is True else f"--{flag}", **settings)
+
+    return _stacked(*map(option, _LOAD_OPTIONS))(gathered)
+
+
+@contextmanager
+def opened(folder: Path, load: LoadOptions, head: str, adapter: Path | None = None) -> Iterator["Runtime"]:
+    """A running engine. `adapter` is loaded under its path as a name."""
+    from llmc.core.manifest import read_manifest
+    from llmc.runtime.runtime import Runtime
+
+    read_manifest(folder).check_head(head)
+    runtime = Runtime(folder, load)
+    try:
+        if adapter:
+            runtime.adapters.load(str(adapter), adapter)
+        yield runtime
+    except KeyboardInterrupt:
+        runtime.loop.close(wait=False)
+        raise
+    except BaseException:
+        runtime.close()
+        raise
+    runtime.close()

@@ -1,0 +1,8 @@
+"""`llmc triton`."""
+
+import click
+
+
+@click.command()
+def triton() -> None:
+    raise click.ClickException("Not implemented yet.")

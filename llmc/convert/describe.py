@@ -1,0 +1,56 @@
+"""What `llmc inspect` reports, of a built engine or of the engine that a config would give."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from llmc.convert.checkpoint_files import locate_checkpoint, read_config
+from llmc.convert.plan import plan
+from llmc.core.errors import LlmcError
+from llmc.core.graph_files import load_graph, weight_bytes
+from llmc.core.manifest import MANIFEST_FILE, Manifest, read_manifest, verify_files
+from llmc.core.options import BuildOptions
+from llmc.graphs.source import ShapesOnly
+
+
+def describe(model: str, options: BuildOptions) -> dict[str, Any]:
+    """`model` is an engine, a checkpoint, a config file or a hub id. No weight is fetched or loaded."""
+    path = Path(model).expanduser()
+    if not (path / MANIFEST_FILE).is_file() or (path / "config.json").exists():
+        return _describe_config(model, options)
+    if given := options.given():
+        raise LlmcError(f"{path} is already built, so `{next(iter(given))}` has no effect. Inspect its checkpoint.")
+    manifest = read_manifest(path)
+    verify_files(path, manifest, digests=False)
+    graphs = [load_graph(manifest.rank_folder(path, rank)) for rank in range(manifest.tp * manifest.pp)]
+    return _facts(manifest, graphs) | {
+        "disk_bytes": sum(file["bytes"] for file in manifest.files.values()),
+        "takes_text": manifest.no_text is None,
+        "built_with": manifest.built_with,
+        "backend": {name: value for name, value in manifest.backend.items() if isinstance(value, str | int)},
+        "command": manifest.rebuild_command(path),
+    }
+
+
+def _describe_config(model: str, options: BuildOptions) -> dict[str, Any]:
+    path = locate_checkpoint(model, options.revision, weights=False)
+    if options.target == "auto":  # sizes should not depend on the machine that asks
+        options = replace(options, target="cuda")
+    planned = plan(model, path if path.is_dir() else path.parent, read_config(path), ShapesOnly(), options)
+    return _facts(planned.manifest, planned.graphs)
+
+
+def _facts(manifest: Manifest, graphs: list[ir.Graph]) -> dict[str, Any]:
+    names = ["architecture", "heads", "target", "dtype", "quantization", "kv_dtype", "parameters", "layers"]
+    names += ["hidden_size", "vocab_size", "max_seq_len", "pooling", "adapter_slots", "tp", "pp", "source"]
+    weights = sum(map(weight_bytes, graphs))
+    return {name: getattr(manifest, name) for name in names} | {
+        "labels": manifest.classifier.labels if manifest.classifier else [],
+        "ops": dict(Counter(node.op_type for graph in graphs for node in graph).most_common()),
+        "weight_bytes": weights,
+        "cache_bytes_per_token": manifest.cache_bytes_per_token,
+        "memory_bytes": weights + manifest.cache_bytes_per_token * manifest.max_seq_len,
+    }

@@ -1,0 +1,103 @@
+"""Tiny checkpoints with seeded weights, which are the same on every machine."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from llmc.graphs.config import Config
+from llmc.graphs.models import find_architecture
+from llmc.graphs.source import ShapesOnly
+from llmc.graphs.trace import trace
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SIZES = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_GEMMA = {"head_dim": 16, "sliding_window": 12, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0}
+
+
+def config(architecture, model_type, **changes):
+    return {"architectures": [architecture], "model_type": model_type, **_SIZES, **changes}
+
+
+def _block(group, ffn_mult):
+    """A DeciLM layer. None leaves a sub-block out, and "linear" makes it one matrix."""
+
+    def part(key, size):
+        return {key: None if size == "linear" else size, "no_op": size is None, "replace_with_linear": size == "linear"}
+
+    return {"attention": part("n_heads_in_group", group), "ffn": part("ffn_mult", ffn_mult)}
+
+
+CONFIGS = {
+    "llama": config("LlamaForCausalLM", "llama", attention_bias=True),
+    "llama-tied": config("LlamaForCausalLM", "llama", tie_word_embeddings=True),
+    "llama-classifier": config("LlamaForClassification", "llama", classification_out_size=3, attention_bias=True),
+    "llama-scores": config(
+        "LlamaForSequenceClassification", "llama", id2label={"0": "no", "1": "maybe", "2": "yes"}, pad_token_id=0
+    ),
+    "decilm": config(
+        "DeciLMForCausalLM",
+        "nemotron-nas",
+        num_hidden_layers=4,
+        num_key_value_heads=None,
+        intermediate_size=None,
+        block_configs=[_block(None, 2.0), _block(2, None), _block("linear", "linear"), _block(4, 2.0)],
+    ),
+    "t5gemma": {
+        "architectures": ["T5GemmaEncoderModel"],
+        "model_type": "t5gemma",
+        "is_encoder_decoder": False,
+        "vocab_size": 128,
+        "encoder": {"model_type": "t5_gemma_module", **_SIZES, **_GEMMA},
+    },
+    "persimmon": config("PersimmonForCausalLM", "persimmon", num_key_value_heads=4),
+    "internlm2": config("InternLM2ForCausalLM", "internlm2", bias=True),
+    "internlm2-reward": config("InternLM2ForRewardModel", "internlm2", bias=False, reward_token_id=127),
+    "mistral": config("MistralForCausalLM", "mistral", sliding_window=12),
+    "qwen2": config("Qwen2ForCausalLM", "qwen2"),
+    "qwen3": config("Qwen3ForCausalLM", "qwen3", head_dim=32),
+    "gemma2": config("Gemma2ForCausalLM", "gemma2", **_GEMMA),
+}
+FIVE = ("llama-classifier", "decilm", "t5gemma", "persimmon", "internlm2")
+
+
+def random_tensors(values, seed=0):
+    """Float32 weights for a config, with norms and biases far from 1 and 0."""
+    source, architecture = ShapesOnly(), find_architecture(Config(values))
+    trace(architecture, source, np.dtype(np.float32), 2, 16)
+    tensors = {}
+    for name, shape in source.shapes.items():
+        noise = np.random.RandomState(zlib.crc32(f"{seed}{name}".encode())).standard_normal(shape)
+        if len(shape) == 2:
+            tensors[name] = noise * 1.5 / np.sqrt(shape[1])
+        else:
+            tensors[name] = 0.3 * noise + (name.endswith("weight") and "Gemma" not in architecture.name)
+    if architecture.name == "T5GemmaEncoderModel":
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+
+
+def write_checkpoint(folder: Path, values, tensors=None) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(values))
+    save_file(random_tensors(values) if tensors is None else tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def random_prompts(*lengths, seed=0):
+    """Token ids without the special ones."""
+    rng = np.random.RandomState(seed)
+    return [rng.randint(3, 127, length).tolist() for length in lengths]
