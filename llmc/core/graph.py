@@ -125,3 +125,25 @@ def expose_taps(graph: ir.Graph) -> None:
     """Make outputs of the taps that this graph computes."""
     names = set(tap_names(graph)) - {value.name for value in graph.outputs}
     graph.outputs.extend(value for node in graph for value in node.outputs if value.name in names)
+
+
+def computed_taps(graph: ir.Graph) -> list[str]:
+    """The taps among the outputs, in order. In a stage that another follows, the last is what it passes on."""
+    outputs = {value.name for value in graph.outputs}
+    return [name for name in tap_names(graph) if name in outputs]
+
+
+def received_tap(graph: ir.Graph) -> ir.Value | None:
+    """The input through which a stage gets the residual stream from the one before it."""
+    names = set(tap_names(graph))
+    return next((value for value in graph.inputs if value.name in names), None)
+
+
+def mark_layouts(graph: ir.Graph, shards: list[int], stages: int) -> None:
+    """Note each tp and the largest pp that the model can be built for, to advise a machine with too few GPUs."""
+    graph.metadata_props["layouts"] = json.dumps({"tp": shards, "pp": stages})
+
+
+def layouts(graph: ir.Graph) -> tuple[list[int], int]:
+    noted = json.loads(graph.metadata_props["layouts"])
+    return noted["tp"], noted["pp"]

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from llmc.core.adapter import Adapter
+from llmc.core.errors import LlmcError
+from llmc.core.graph import mark_layouts
 from llmc.core.options import BuildOptions
 from llmc.graphs.passes.adapter_slots import add_adapter_slots
 from llmc.graphs.passes.fuse import fuse
@@ -12,8 +14,8 @@ from llmc.graphs.passes.merge_adapter import merge_adapter
 from llmc.graphs.passes.pack import pack
 from llmc.graphs.passes.quantize import quantize
 from llmc.graphs.passes.quantize_cache import quantize_cache
-from llmc.graphs.passes.shard import shard
-from llmc.graphs.passes.stages import cut_stages
+from llmc.graphs.passes.shard import obstacle, shard
+from llmc.graphs.passes.stages import balance, cut_points, cut_stages
 
 
 def transform_model(
@@ -28,10 +30,29 @@ def transform_model(
 
 def rank_graphs(graph: ir.Graph, options: BuildOptions, adapter: Adapter | None) -> Iterator[tuple[int, ir.Graph]]:
     """Each rank's number and finished graph. With one rank that is `graph` itself, changed in place."""
+    if options.tp * options.pp > 1:
+        _check_layout(graph, options)
+    cuts: list[str] = []
     for index in range(options.tp):
         part = shard(graph, index, options.tp)
         pack(part)
         add_adapter_slots(part, adapter, options)
-        for stage, piece in enumerate(cut_stages(part, options.pp)):
+        cuts = cuts or balance(part, options.pp)  # shards may differ in size, and must be cut alike
+        for stage, piece in enumerate(cut_stages(part, cuts)):
             fuse(piece)
             yield stage * options.tp + index, piece
+
+
+def _check_layout(graph: ir.Graph, options: BuildOptions) -> None:
+    obstacles = {count: obstacle(graph, count) for count in range(2, 65)}
+    shards = [1, *(count for count, cause in obstacles.items() if cause is None)]
+    stages = len(cut_points(graph)) + 1
+    cause = obstacles.get(options.tp)
+    if options.pp > stages:
+        cause = cause or f"every stage needs a layer, and the model has {stages} with work to do"
+    if cause:
+        raise LlmcError(
+            f"--tp {options.tp} --pp {options.pp} cannot work: {cause}. "
+            f"This model takes --tp {', '.join(map(str, shards))}, each with any --pp up to {min(stages, 64)}."
+        )
+    mark_layouts(graph, shards, stages)
