@@ -37,6 +37,11 @@ class Checkpoint:
         self.claimed.add(name)
         return weight
 
+    def claim_if_zero(self, name: str) -> None:
+        """For a tensor that a tool writes although it changes nothing. Other values leave it unclaimed."""
+        if not self.tensors[name].read().astype(np.float32).any():
+            self.claimed.add(name)
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         weight = self.claim(name, shape)
         if weight.dtype not in (*DTYPES.values(), np.float64):

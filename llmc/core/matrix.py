@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from llmc.core.weights import Array, Weight, concat
+from llmc.core.weights import Array, Weight, cast, concat
 
 BITS = {"int4": 4, "int8": 8}
 _all_rows = lru_cache(maxsize=64)(np.arange)
@@ -90,8 +91,7 @@ class Matrix:
         if self.format not in BITS:
             return replace(cut, data=self.data.take_columns(np.arange(start, stop)))
         assert self.scale
-        order = np.arange(self.inputs) if self.order is None else self.order
-        stored = np.unique(order, return_index=True)[1][start:stop]  # padding repeats an earlier input
+        stored = self._stored_columns()[start:stop]
         codes = self.data.map(unpack_nibbles, width=2 * self.data.shape[1]) if self.format == "int4" else self.data
         return cut.with_codes(self.format, codes.take_columns(stored), self.scale, self.zero, stored // self.group)
 
@@ -127,12 +127,34 @@ class Matrix:
             order=None if in_order else order.astype(np.int32),
         )
 
+    def widened(self, dtype: DTypeLike) -> Matrix:
+        """The dense matrix of this one's values. A caller that stores it gives it a new name."""
+        if not (scale := self.scale):
+            return replace(self, data=self.data.astype(dtype))
+
+        def rows(start: int, stop: int) -> Array:
+            codes = self.data.rows(start, stop)
+            values = (unpack_nibbles(codes) if self.format == "int4" else codes).astype(np.float32)
+            groups = values.reshape(stop - start, -1, self.group)
+            if self.format in BITS:
+                groups -= self.zero.rows(start, stop)[:, :, None] if self.zero else 1 << (BITS[self.format] - 1)
+            groups *= scale.rows(start, stop).astype(np.float32)[:, :, None]
+            values = groups.reshape(stop - start, -1)
+            return cast(values if self.order is None else values[:, self._stored_columns()], dtype)
+
+        data = Weight((self.outputs, self.inputs), np.dtype(dtype), rows)
+        return Matrix(self.name, self.inputs, data, self.origins)
+
+    def _stored_columns(self) -> Array:
+        """Where each input's column lies. Padding repeats an earlier input, so it is never chosen."""
+        return np.arange(self.inputs) if self.order is None else np.unique(self.order, return_index=True)[1]
+
     def joins(self, other: Matrix) -> bool:
         """Whether the two have one layout, so that their rows can be stacked."""
 
         def layout(matrix: Matrix) -> object:
             parts = [part and (part.shape[1:], part.dtype) for part in (matrix.data, matrix.scale, matrix.zero)]
-            return matrix.format, parts, None if matrix.order is None else matrix.order.tobytes()
+            return matrix.format, matrix.round_input, parts, None if matrix.order is None else matrix.order.tobytes()
 
         return layout(self) == layout(other)
 

@@ -3,10 +3,23 @@
 from pathlib import Path
 
 from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.quantized.fp8 import Fp8Checkpoint
+from llmc.convert.quantized.packed import AwqCheckpoint, GptqCheckpoint
+from llmc.convert.quantized.scheme import read_scheme
+from llmc.convert.quantized.shapes import QuantizedShapes
 from llmc.core.weights import Weight
 from llmc.graphs.config import Config
+from llmc.graphs.source import ShapesOnly
+
+_READERS = {"gptq": GptqCheckpoint, "awq": AwqCheckpoint, "fp8": Fp8Checkpoint}
 
 
 def open_checkpoint(folder: Path, config: Config, tensors: dict[str, Weight]) -> Checkpoint:
-    config.unsupported("quantization_config")
-    return Checkpoint(tensors, folder)
+    scheme = read_scheme(folder, config)
+    return _READERS[scheme.method](tensors, folder, scheme) if scheme else Checkpoint(tensors, folder)
+
+
+def open_shapes(folder: Path, config: Config) -> ShapesOnly:
+    """What `open_checkpoint` would give, as far as the configs tell, for sizing an engine."""
+    scheme = read_scheme(folder, config)
+    return QuantizedShapes(scheme) if scheme else ShapesOnly()

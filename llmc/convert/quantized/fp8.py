@@ -1,0 +1,76 @@
+"""FP8 checkpoints. compressed-tensors, ModelOpt and the plain `fp8` method differ only in what they call scales."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.quantized.scheme import Scheme
+from llmc.core.errors import LlmcError
+from llmc.core.matrix import Matrix
+from llmc.core.weights import FLOAT8, Array, Weight
+
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are factors, despite the second's name
+_INPUT_SCALES = ("input_scale", "activation_scale")
+_CACHE_SCALES = (
+    re.compile(r"(?P<module>.+?)(\.(\w+_proj|wqkv|query_key_value|attn))?\.(?P<kind>k|v|kv|q|prob)_scale"),
+    re.compile(r"(?P<module>.+)\.(?P<kind>k|v|q)_proj\.output_scale"),
+)
+
+
+class Fp8Checkpoint(Checkpoint):
+    """A module is quantised if its weight is FP8, whatever the config's lists say."""
+
+    def __init__(self, tensors: dict[str, Weight], where: object, scheme: Scheme) -> None:
+        super().__init__(tensors, where)
+        self.scheme = scheme
+        for name in [name for name in tensors if name.endswith("_zero_point")]:
+            self.claim_if_zero(name)
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
+        data = self.claim(f"{module}.weight", shape)
+        if data.dtype != FLOAT8:
+            return super().matrix(module, shape)
+        scales = self._scales(self._named(module, _WEIGHT_SCALES) or f"{module}.weight_scale", shape[0])
+        calibrated = self._named(module, _INPUT_SCALES)
+        return replace(
+            Matrix.of(module, data),
+            format="fp8",
+            scale=Weight.of(np.broadcast_to(scales.reshape(-1, 1), (shape[0], 1))),
+            round_input=self.scheme.round_input,
+            input_scale=self._scalar(calibrated) if calibrated else 0.0,
+        )
+
+    def cache_scales(self) -> dict[str, tuple[float, float]]:
+        found: dict[str, dict[str, float]] = {}
+        for name in self.tensors:
+            if match := next(filter(None, (pattern.fullmatch(name) for pattern in _CACHE_SCALES)), None):
+                scale = self._scalar(name)
+                # Queries and probabilities are never rounded, so their scales have no use.
+                for half in match["kind"] if match["kind"] in ("k", "v", "kv") else "":
+                    if found.setdefault(match["module"], {}).setdefault(half, scale) != scale:
+                        raise LlmcError(f"Tensor {name} in {self.where} contradicts another scale of the same cache.")
+        for module, scales in found.items():
+            if len(scales) == 1:
+                missing = "v" if "k" in scales else "k"
+                raise LlmcError(f"Tensor {module}.{missing}_scale is missing from {self.where}, which has the other.")
+        return {module: (scales["k"], scales["v"]) for module, scales in found.items()}
+
+    def _named(self, module: str, spellings: tuple[str, ...]) -> str | None:
+        return next((name for spelling in spellings if (name := f"{module}.{spelling}") in self.tensors), None)
+
+    def _scales(self, name: str, channels: int = 1) -> Array:
+        shape = self.claim(name).shape
+        if shape not in ((1,), (1, 1), (channels,), (channels, 1)):
+            wanted = f"one scale, or one for each of {channels} outputs" if channels > 1 else "one scale"
+            raise LlmcError(f"Tensor {name} in {self.where} has the shape {list(shape)}; llmc needs {wanted}.")
+        scales = self.tensor(name, shape).astype(np.float32).read()
+        if not (np.isfinite(scales) & (scales >= 0)).all():
+            raise LlmcError(f"Tensor {name} in {self.where} holds a scale that is negative or not finite.")
+        return scales
+
+    def _scalar(self, name: str) -> float:
+        if (scale := float(self._scales(name).item())) == 0:
+            raise LlmcError(f"Tensor {name} in {self.where} is a scale of zero. Calibrate the checkpoint again.")
+        return scale

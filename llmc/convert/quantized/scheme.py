@@ -1,0 +1,148 @@
+"""How a checkpoint says it is quantised. Each tool has its own spelling, and unknown schemes are refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmc.core.files import read_json
+from llmc.graphs.config import Config
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str  # gptq, awq or fp8
+    bits: int = 8
+    group_size: int = -1  # -1 is a whole row
+    symmetric: bool = True
+    reordered: bool = False  # GPTQ's `desc_act`
+    zero_offset: int = 0  # what was subtracted from the zero points before they were stored
+    per_module: bool = False  # whether modules may have bits and groups of their own
+    round_input: bool = False
+    ignored: tuple[str, ...] = ()  # patterns of the modules left dense
+    covers_head: bool = False
+
+
+def read_scheme(folder: Path, config: Config) -> Scheme | None:
+    """From `config.json`, or from the file that a tool writes beside it."""
+    key = next((key for key in ("quantization_config", "compression_config") if config.get(key)), None)
+    if key:
+        section = config.section(key)
+        # Early exports of ModelOpt name an algorithm and no method.
+        method = section.choice("quant_method", _METHODS, "modelopt" if section.get("quant_algo") else None)
+        return _METHODS[method](section)
+    for name, method in _SIDE_FILES.items():
+        if (path := folder / name).exists():
+            section = Config(read_json(path), str(path))
+            return _METHODS[section.choice("quant_method", _METHODS, method)](section)
+    return None
+
+
+def _gptq(config: Config) -> Scheme:
+    config.unsupported("is_marlin_format", "adapter", "rotation")
+    config.choice("pack_dtype", ("int32", "torch.int32"), "int32")
+    layout = config.choice(_spelling(config, "checkpoint_format", "format"), ("gptq", "gptq_v2"), "gptq")
+    if config.get("bits") not in (4, 8):
+        config.refuse("bits", "4 or 8")
+    return Scheme(
+        "gptq",
+        bits=config.size("bits"),
+        group_size=_group_size(config, "group_size"),
+        symmetric=config.flag("sym", True),
+        reordered=config.flag("desc_act"),
+        zero_offset=int(layout == "gptq"),
+        per_module=bool(config.get("dynamic")),
+        covers_head=config.flag("lm_head"),
+    )
+
+
+def _awq(config: Config) -> Scheme:
+    config.choice(_spelling(config, "version", "checkpoint_format", "format"), ("gemm",), "gemm")
+    if str(config.get("backend")).lower() == "llm-awq":
+        config.refuse("backend", "AutoAWQ's GEMM packing")
+    if config.get(bits := _spelling(config, "bits", "w_bit")) != 4:
+        config.refuse(bits, "4")
+    if not config.flag("zero_point", True):
+        config.refuse("zero_point", "true, as AutoAWQ's GEMM packing does")
+    group_size = _group_size(config, _spelling(config, "group_size", "q_group_size"))
+    return Scheme("awq", 4, group_size, symmetric=False, ignored=_names(config, "modules_to_not_convert"))
+
+
+def _plain_fp8(config: Config) -> Scheme:
+    if config.get("weight_block_size") is not None:
+        config.refuse("weight_block_size", "FP8 scales per tensor or per channel, not per block")
+    config.choice("fmt", ("e4m3",), "e4m3")
+    config.choice("activation_scheme", ("static", "dynamic"), "dynamic")
+    ignored = _names(config, _spelling(config, "ignored_layers", "modules_to_not_convert"))
+    return Scheme("fp8", round_input=True, ignored=ignored)
+
+
+def _compressed_tensors(config: Config) -> Scheme:
+    if config.get("transform_config"):
+        config.refuse("transform_config", "none, since rotations of the activations are not implemented")
+    config.section("sparsity_config").choice("format", ("dense",), "dense")
+    _check_fp8(config, "kv_cache_scheme", ("tensor",))
+    listing = config.section("config_groups")
+    groups = [listing.section(name) for name in listing.values]
+    for group in groups:
+        _check_fp8(group, "weights", ("tensor", "channel"))
+        _check_fp8(group, "input_activations", ("tensor", "token"))
+        _check_fp8(group, "output_activations", ("tensor",))  # how early versions described the cache
+    weighted = [group for group in groups if group.get("weights")]
+    if weighted:
+        config.choice("format", ("float-quantized", "naive-quantized"), "float-quantized")
+    return Scheme(
+        "fp8",
+        round_input=all(group.get("input_activations") for group in weighted),
+        ignored=_names(config, "ignore") if weighted else ("*",),
+        covers_head=True,
+    )
+
+
+def _check_fp8(config: Config, key: str, strategies: tuple[str, ...]) -> None:
+    if config.get(key) is None:
+        return
+    arguments = config.section(key)
+    if (arguments.get("type"), arguments.get("num_bits")) != ("float", 8):
+        found = {name: arguments.get(name) for name in ("type", "num_bits")}
+        Config({key: found}, config.where, config.path).refuse(key, "8-bit floats from compressed-tensors")
+    arguments.choice("strategy", strategies, "tensor")
+    if not arguments.flag("symmetric", True):
+        arguments.refuse("symmetric", "true")
+
+
+def _modelopt(config: Config) -> Scheme:
+    config = config.section("quantization") if config.get("quantization") else config
+    config.choice("quant_algo", ("fp8", "fp8_per_channel_per_token"), "fp8")
+    config.choice("kv_cache_quant_algo", ("fp8",), "fp8")
+    if isinstance(config.get("kv_cache_scheme"), str):
+        config.choice("kv_cache_scheme", ("fp8",))
+    else:
+        _check_fp8(config, "kv_cache_scheme", ("tensor",))
+    ignored = _names(config, _spelling(config, "exclude_modules", "ignore")) if config.get("quant_algo") else ("*",)
+    return Scheme("fp8", round_input=True, ignored=ignored)
+
+
+def _spelling(config: Config, *keys: str) -> str:
+    """Which of several names for one option this config uses."""
+    return next((key for key in keys if config.get(key) is not None), keys[0])
+
+
+def _group_size(config: Config, key: str) -> int:
+    return -1 if config.get(key) == -1 else config.size(key, 128)
+
+
+def _names(config: Config, key: str) -> tuple[str, ...]:
+    names = config.get(key, [])
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        config.refuse(key, "a list of module names")
+    return tuple(names)
+
+
+_METHODS: dict[str, Callable[[Config], Scheme]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _plain_fp8,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+}
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

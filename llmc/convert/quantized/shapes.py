@@ -1,0 +1,42 @@
+"""Stands in for a quantised checkpoint whose tensors are not at hand."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from llmc.convert.quantized.scheme import Scheme
+from llmc.core.matrix import Matrix
+from llmc.core.weights import FLOAT8, Weight
+from llmc.graphs.source import ShapesOnly
+
+
+class QuantizedShapes(ShapesOnly):
+    def __init__(self, scheme: Scheme) -> None:
+        super().__init__()
+        self.scheme = scheme
+
+    def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
+        matrix, scheme = super().matrix(module, shape), self.scheme
+        (outputs, inputs), unread = shape, matrix.data.rows
+        in_layer = ".layers." in f".{module}"
+        if not (in_layer or (scheme.covers_head and "embed" not in module)) or self._ignores(module):
+            return matrix
+        if scheme.method == "fp8":
+            data, scale = Weight(shape, FLOAT8, unread), Weight((outputs, 1), np.dtype(np.float32), unread)
+            return replace(matrix, format="fp8", data=data, scale=scale, round_input=scheme.round_input)
+        groups = np.arange(inputs) // (inputs if scheme.group_size < 0 else scheme.group_size)
+        scale = Weight((outputs, int(groups[-1]) + 1), np.dtype(np.float16), unread)
+        zero = None if scheme.symmetric else Weight(scale.shape, np.dtype(np.uint8), unread)
+        groups = groups[::-1] if scheme.reordered else groups
+        return matrix.with_codes(f"int{scheme.bits}", matrix.data, scale, zero, groups)
+
+    def _ignores(self, module: str) -> bool:
+        return any(fnmatchcase(f".{module}.", f"*{_wildcards(pattern)}*") for pattern in self.scheme.ignored)
+
+
+def _wildcards(pattern: str) -> str:
+    """An entry of an ignore list. A stranger's regular expression is never run, since it may not end."""
+    if not pattern.startswith("re:"):
+        return f".{pattern}."
+    return pattern.removeprefix("re:").strip("^$").replace(".*", "*").replace("\\", "")
