@@ -1,12 +1,120 @@
 """What an adapter changes before tracing: whole tensors that it replaces, and the config with them."""
 
-from llmc.core.adapter import Adapter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from llmc.core.adapter import Adapter, finite, short, table_checksums
+from llmc.core.adapter_sites import Slots
 from llmc.core.errors import LlmcError
-from llmc.core.weights import Weight
+from llmc.core.weights import DTYPES, Weight
 from llmc.graphs.config import Config
+from llmc.graphs.models import Architecture, find_architecture
+
+_SCORE = "score.weight"
 
 
 def apply_replacements(
     adapter: Adapter, config: Config, tensors: dict[str, Weight]
 ) -> tuple[Config, dict[str, Weight]]:
-    raise LlmcError("Adapters are not implemented yet.")
+    architecture, known = find_architecture(config), {short(name): name for name in tensors}
+    saved = {
+        known.get(name, name): _checked(name, weight)
+        for name, weight in adapter.saved.items()
+        if not adapter.is_for_decoder(name, list(known))
+    }
+    changes: dict[str, Any] = {}
+    result = dict(tensors)
+    if _SCORE in saved:
+        changes |= _classifier_settings(adapter, architecture, saved[_SCORE].shape[0])
+        result[_SCORE] = saved.pop(_SCORE)
+    table, head = _table_names(architecture, tensors)
+    if table in tensors and (table in saved or head in saved):
+        has_head = architecture.head == "language" and not changes
+        changes |= _replace_tables(adapter, architecture, result, saved, has_head)
+    for name, weight in saved.items():
+        if name not in tensors or tensors[name].dtype not in (*DTYPES.values(), np.float64):
+            adapter.reject(f"replaces {name}, which this model does not have, or has quantised")
+        if weight.shape != tensors[name].shape:
+            adapter.reject(f"has a {name} of shape {list(weight.shape)}, and this model {list(tensors[name].shape)}")
+        if config.flag("rope_interleaved") and name.endswith(("q_proj.weight", "k_proj.weight")):
+            raise LlmcError(f"The adapter replaces {name}. Merge it into the checkpoint in transformers' format.")
+    if (section := architecture.family.section) and config.get(section) is not None:
+        changes = {section: {**config.get(section), **changes}}
+    return Config({**config.values, **changes}, config.where), result | saved
+
+
+def note_tables(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight]) -> None:
+    """Let slots tell whether the tables in an adapter's file are still those of the base model."""
+    architecture = find_architecture(config)
+    table, head = _table_names(architecture, tensors)
+    sums = {short(name): table_checksums(tensors[name]) for name in (table, head) if name in tensors}
+    if architecture.config.flag("tie_word_embeddings") and short(table) in sums:
+        sums[head] = sums[short(table)]
+    for graph in graphs:
+        replace(Slots.of(graph), tables=sums).store(graph)
+
+
+def _checked(name: str, weight: Weight) -> Weight:
+    """The same weight, which refuses values that are not finite as it is read."""
+
+    def check(rows: np.ndarray) -> np.ndarray:
+        finite(name, Weight.of(rows), DTYPES["float32"])
+        return rows
+
+    return weight.map(check)
+
+
+def _table_names(architecture: Architecture, tensors: dict[str, Weight]) -> tuple[str, str]:
+    family = architecture.family
+    places = [f"{prefix}.{family.embedding}.weight".lstrip(".") for prefix in family.prefixes]
+    return next((name for name in places if name in tensors), places[0]), f"{family.language_head}.weight"
+
+
+def _classifier_settings(adapter: Adapter, architecture: Architecture, labels: int) -> dict[str, Any]:
+    """A classifier is mostly trained from a language model, whose config knows nothing of the new head."""
+    family = architecture.family
+    form = next((form for form, head in family.forms.items() if head == "score"), None)
+    if form is None or not (adapter.config.classifies or architecture.head == "score"):
+        adapter.reject(f"brings the head {_SCORE}, which a {architecture.name} does not take")
+    names = architecture.config.section("id2label").values
+    return {
+        "architectures": [family.name + form],
+        "num_labels": labels,
+        "id2label": names if len(names) == labels else None,
+    }
+
+
+def _replace_tables(
+    adapter: Adapter, architecture: Architecture, tensors: dict[str, Weight], saved: dict[str, Weight], has_head: bool
+) -> dict[str, Any]:
+    """Move the embedding table and the language head from `saved` to `tensors`. Returns the config's changes."""
+    table, head = _table_names(architecture, tensors)
+    new = {name: saved.pop(name) for name in (table, head) if name in saved}
+    tied = has_head and architecture.config.flag("tie_word_embeddings")
+    if tied:
+        # As in PEFT: a trained copy stands alone, and any other tensor overwrites the one that both share.
+        shared = [w for name, w in new.items() if adapter.config.keeps_tied or not adapter.config.copies(name)]
+        new = dict.fromkeys((table, head), (shared or [tensors[table]])[-1]) | new
+    if not has_head and new.pop(head, None):
+        adapter.reject(f"replaces {head}, which this model does not have")
+    vocabulary = max(weight.shape[0] for weight in new.values())
+    for name in (table, head) if has_head else (table,):
+        weight = new.get(name) or tensors.get(name)
+        if weight is None and vocabulary == architecture.config.vocabulary:
+            continue
+        if weight is None or weight.shape != (vocabulary, architecture.config.hidden):
+            found = f"{name} has the shape {list(weight.shape)}" if weight else f"{name} is quantised"
+            raise LlmcError(
+                f"The tables of the adapter {adapter.folder} do not fit this model, where {found}. Was it trained "
+                "on another base model? One that adds tokens must be saved with `save_embedding_layers=True`."
+            )
+        tensors[name] = weight
+    return {"vocab_size": vocabulary, "tie_word_embeddings": tied and _equal(tensors[table], tensors[head])}
+
+
+def _equal(first: Weight, second: Weight) -> bool:
+    return first is second or all(np.array_equal(first.rows(*run), second.rows(*run)) for run in first.runs())

@@ -8,14 +8,14 @@ from importlib import metadata
 from pathlib import Path
 
 from llmc.backends import compile_graphs
-from llmc.convert.adapted import apply_replacements
+from llmc.convert.adapted import apply_replacements, note_tables
 from llmc.convert.checkpoint import fingerprints
 from llmc.convert.checkpoint_files import locate_checkpoint, open_weights, read_config
 from llmc.convert.locate import locate
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
-from llmc.core.adapter import read_adapter
+from llmc.core.adapter import CONFIG_FILE, WEIGHT_FILES, read_adapter
 from llmc.core.errors import LlmcError
 from llmc.core.graph_files import save_graph, weight_bytes
 from llmc.core.manifest import is_engine, write_manifest
@@ -51,12 +51,16 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     config, tensors = read_config(folder), open_weights(folder)
     adapter = None
     if options.lora:
-        adapter = read_adapter(locate(options.lora, None, lambda files: ["adapter_*", *TOKENIZER_PATTERNS]))
+        adapter = read_adapter(
+            locate(options.lora, None, lambda files: [CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_PATTERNS])
+        )
         config, tensors = apply_replacements(adapter, config, tensors)
     checkpoint = open_checkpoint(folder, config, tensors)
     source = str(folder.resolve()) if Path(model).expanduser().exists() else model
     planned = plan(source, folder, config, checkpoint, options, adapter, checkpoint.cache_scales())
     checkpoint.check_all_claimed(planned.unused)
+    if options.adapter_slots:
+        note_tables(planned.graphs, config, tensors)
 
     needed, free = sum(map(weight_bytes, planned.graphs)), shutil.disk_usage(out).free
     if needed > free:

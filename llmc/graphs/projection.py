@@ -27,6 +27,11 @@ class Projection:
     def take_rows(self, index: Array, suffix: str) -> Projection:
         return replace(self, matrix=self.matrix.take_rows(index, suffix), bias=self.bias and self.bias.take_rows(index))
 
+    def restore_rows(self, index: Array, suffix: str) -> Projection:
+        """Put rows back in transformers' order, which is the one that adapters were trained in."""
+        restored = self.take_rows(index, suffix)
+        return replace(restored, matrix=replace(restored.matrix, origins=self.matrix.origins))
+
     def __call__(self, x: ir.Value, before: ir.Node | None = None) -> ir.Value:
         graph, matrix = graph_of(x), self.matrix
         parts = {

@@ -1,12 +1,48 @@
 """Merges an adapter into the weights."""
 
+import json
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
 import onnx_ir as ir
 
-from llmc.core.adapter import Adapter
-from llmc.core.errors import LlmcError
+from llmc.core.adapter import Adapter, Factors, short
+from llmc.core.graph import prune
+from llmc.core.matrix import Matrix
 from llmc.core.options import BuildOptions
+from llmc.core.weights import Array, Weight, cast
+from llmc.graphs.projection import projections, reproject
+
+UNMERGED = "unmerged_modules"
+
+# A matrix is written in many runs of rows, a few at a time.
+_read = lru_cache(maxsize=4)(Factors.read)
 
 
 def merge_adapter(graph: ir.Graph, adapter: Adapter | None, options: BuildOptions) -> None:
-    if adapter:
-        raise LlmcError("--lora is not implemented yet.")
+    """Rounding again would lose much of the change to a quantised matrix, so those are left to a Lora op."""
+    if adapter is None:
+        return
+    origins = [projection.matrix.origins[0] for _, projection in projections(graph)]
+    factors, unmerged = adapter.fit({short(origin.module): origin.shape for origin in origins}), set()
+    for node, projection in projections(graph):
+        module = short(projection.matrix.origins[0].module)
+        if module in factors and projection.matrix.format == "dense":
+            reproject(node, replace(projection, matrix=_merged(projection.matrix, factors[module])))
+        elif module in factors:
+            unmerged.add(module)
+    graph.metadata_props[UNMERGED] = json.dumps(sorted(unmerged))
+    prune(graph)
+
+
+def _merged(matrix: Matrix, factors: Factors) -> Matrix:
+    (origin,), base = matrix.origins, matrix.data
+
+    def rows(start: int, stop: int) -> Array:
+        left, right = _read(factors)
+        return cast(base.rows(start, stop).astype(np.float32) + left[origin.rows[start:stop]] @ right, base.dtype)
+
+    # A tied head is named after the table, and parts ways with it here.
+    name = matrix.name if matrix.name.startswith(origin.module) else origin.module
+    return replace(matrix, name=f"{name}:merged", data=Weight(base.shape, base.dtype, rows))

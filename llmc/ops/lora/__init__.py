@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from onnx_ir import DataType, Value
@@ -21,25 +21,26 @@ SHRINK_SPLITS = 8
 
 @dataclass(frozen=True)
 class Lora(Op):
-    """`y + up[a] @ down[a] @ x` for a token whose adapter is `a`; -1 adds nothing.
+    """`y + x @ down[a].T @ up[a]` for a token whose adapter is `a`; -1 adds nothing.
 
-    `down` is `[slots, rank, inputs]` and `up` is `[slots, rank, outputs]`. After an Embed, `x` is token
-    ids, which stand for one-hot rows counted from `first`. Without `adapters`, every token uses slot 0.
+    A packed Linear has up to three parts. Each has an `up` of `[slots, rank, its outputs]`, and its own
+    run of rows in `down`, which is `[slots, parts * rank, inputs]`. After an Embed, `x` is token ids,
+    which stand for one-hot rows counted from `first`. Without `adapters`, every token uses slot 0.
     """
 
     first: int = 0
 
     in_place: ClassVar[dict[int, int]] = {0: 0}
 
-    def infer(self, y: Spec, x: Spec, down: Spec, up: Spec, adapters: Spec | None = None) -> list[Spec]:
+    def infer(self, y: Spec, *rest: Spec | None) -> list[Spec]:
         return [y]
 
     def lower(
-        self, b: Lowering, y: Value, x: Value, down: Value, up: Value, adapters: Value | None = None
+        self, b: Lowering, y: Value, x: Value, adapters: Value | None, down: Value, *ups: Value
     ) -> Sequence[Value]:
         """All slots as one wide adapter, with the other slots' columns zeroed between its two products."""
-        slots, rank, inputs = Spec.of(down).shape
-        downs = b.Reshape(down, [slots * rank, inputs])
+        (slots, ranks, inputs), rank = Spec.of(down).shape, Spec.of(ups[0]).shape[1]
+        downs = b.Reshape(down, [slots * ranks, inputs])
         zero = b.constant(0, y.dtype)
         if x.dtype == DataType.INT32:
             column = b.Sub(b.cast(x, DataType.INT64), self.first)
@@ -48,14 +49,18 @@ class Lora(Op):
         else:
             low = b.Gemm(x, downs, transB=1)
         if adapters is not None:
-            owners = b.constant(np.repeat(np.arange(slots), rank), DataType.INT32)
-            low = b.Where(b.Equal(b.Unsqueeze(adapters, [1]), owners), low, zero)
-        return [b.Add(y, b.MatMul(low, b.Reshape(up, [slots * rank, width(up)])))]
+            owners = b.constant(np.repeat(np.arange(slots), ranks), DataType.INT32)
+            mine = b.shared((adapters, owners), lambda: b.Equal(b.Unsqueeze(adapters, [1]), owners))
+            low = b.Where(mine, low, zero)
+        columns = np.arange(slots * ranks).reshape(slots, len(ups), rank)
+        lows = [low] if len(ups) == 1 else [b.Gather(low, columns[:, i].ravel(), axis=1) for i in range(len(ups))]
+        parts = [b.MatMul(own, b.Reshape(up, [slots * rank, width(up)])) for own, up in zip(lows, ups, strict=True)]
+        return [b.Add(y, parts[0] if len(parts) == 1 else b.Concat(*parts, axis=1))]
 
-    def scratch_bytes(self, y: Spec, x: Spec, down: Spec, *rest: Spec) -> int:
+    def scratch_bytes(self, y: Spec, x: Spec, adapters: Spec | None, down: Spec, *ups: Spec) -> int:
         return int(SHRINK_SPLITS * y.shape[0] * down.shape[1] * 4)
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, y: Tensor, *inputs: Tensor) -> None:
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, y: Tensor, *inputs: Any) -> None:
         from llmc.ops.lora.kernels import lora
 
         lora(outputs[0], scratch, self.first, y, *inputs)

@@ -1,6 +1,12 @@
-"""The two halves of an adapter. Each skips the slots that none of its tokens uses."""
+"""The two halves of an adapter: one launch each, however many adapters and packed parts a step has.
+
+In decoding both are bound by latency. So `_shrink` spreads slots and inputs over many programs, and
+`_expand` fetches several slots at once, where a loop would wait for each. Neither reads an unused slot.
+"""
 
 from __future__ import annotations
+
+from itertools import accumulate
 
 import torch
 import triton
@@ -11,28 +17,35 @@ from llmc.ops import device
 from llmc.ops.device import await_inputs
 from llmc.ops.lora import SHRINK_SPLITS
 
-_TOKENS = 16
-
 
 def lora(
-    out: Tensor, scratch: Tensor, first: int, y: Tensor, x: Tensor, down: Tensor, up: Tensor,
-    adapters: Tensor | None = None,
-) -> None:  # fmt: skip
-    (tokens, outputs), (slots, rank, inputs) = y.shape, down.shape
-    lookup, coarse = x.dtype == torch.int32, device.current().coarse
-    # A few tokens alone would leave most of the GPU idle, so the inputs are split among programs.
-    splits = 1 if lookup or coarse else SHRINK_SPLITS
-    low = device.carve(scratch, 0, torch.float32, splits, tokens, rank)
-    tiles, ranks = triton.cdiv(tokens, _TOKENS), min(64, max(16, triton.next_power_of_2(rank)))
+    out: Tensor, scratch: Tensor, first: int, y: Tensor, x: Tensor, adapters: Tensor | None, down: Tensor, *ups: Tensor
+) -> None:
+    (tokens, outputs), (slots, ranks, inputs), rank = y.shape, down.shape, ups[0].shape[1]
+    lookup, coarse, narrow = x.dtype == torch.int32, device.current().coarse, y.element_size() == 2
+    splits = 1 if lookup or (coarse and inputs <= 256) else SHRINK_SPLITS
+    low = device.carve(scratch, 0, torch.float32, splits, tokens, ranks)
+    # Each tile of tokens reads the weights again, which a large batch of mixed adapters would feel.
+    token_tile = 64 if tokens > 16 and (narrow or coarse) else 16
+    tiles, shrink_tile = triton.cdiv(tokens, token_tile), _rank_tile(ranks) if coarse or tokens > 16 else 16
     device.run(
-        _shrink, (tiles, slots * triton.cdiv(rank, ranks), splits), low, x, down, adapters, tokens, x.stride(0),
-        first, RANK=rank, INPUTS=inputs, LOOKUP=lookup, SPLITS=splits, TOKENS=_TOKENS, RANKS=ranks, BLOCK=64,
+        _shrink, (tiles, slots * triton.cdiv(ranks, shrink_tile), splits), low, x, adapters, down, tokens,
+        x.stride(0), first, RANK=ranks, INPUTS=inputs, LOOKUP=lookup, SPLITS=splits, TOKENS=token_tile,
+        RANKS=shrink_tile, BLOCK=256 if coarse or (narrow and tokens <= 16) else 64, num_stages=4,
     )  # fmt: skip
-    block = 1024 if coarse else 64
+    sizes = [up.shape[2] for up in ups]
+    second, third = (*accumulate(sizes), outputs)[:2]
+    block, rank_tile = 1024 if coarse else 128 if narrow and tokens > 16 else 64, _rank_tile(rank)
     device.run(
-        _expand, (tiles, triton.cdiv(outputs, block)), out, y, low, up, adapters, tokens,
-        SLOTS=slots, RANK=rank, OUTPUTS=outputs, SPLITS=splits, TOKENS=_TOKENS, RANKS=ranks, BLOCK=block,
+        _expand, (tiles, triton.cdiv(max(sizes), block), len(ups)), out, y, low, adapters, *(*ups, *ups, *ups)[:3],
+        tokens, SLOTS=slots, RANK=rank, PARTS=len(ups), SECOND=second, THIRD=third, OUTPUTS=outputs, SPLITS=splits,
+        TOKENS=token_tile, GROUP=min(triton.next_power_of_2(slots), (128 if narrow else 64) // rank_tile),
+        RANKS=rank_tile, BLOCK=block, num_stages=1,
     )  # fmt: skip
+
+
+def _rank_tile(rank: int) -> int:
+    return min(64, max(16, int(triton.next_power_of_2(rank))))
 
 
 @triton.jit
@@ -42,10 +55,11 @@ def _slots_of(adapters: tl.tensor, token: tl.tensor, tokens: int) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _shrink(
-    low: tl.tensor, x: tl.tensor, down: tl.tensor, adapters: tl.tensor, tokens: int, x_stride: int, first: int,
+    low: tl.tensor, x: tl.tensor, adapters: tl.tensor, down: tl.tensor, tokens: int, x_stride: int, first: int,
     RANK: tl.constexpr, INPUTS: tl.constexpr, LOOKUP: tl.constexpr, SPLITS: tl.constexpr,
     TOKENS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`low[split, token]` is one share of the inputs' product with the token's own `down`."""
     await_inputs(PDL)
     RANK_TILES: tl.constexpr = (RANK + RANKS - 1) // RANKS
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -60,8 +74,8 @@ def _shrink(
         total = tl.load(rows + column, mine & (column >= 0) & (column < INPUTS) & (r < RANK), 0.0).to(tl.float32)
     else:
         total = tl.zeros((TOKENS, RANKS), tl.float32)
-        for start in range(split * BLOCK, INPUTS, SPLITS * BLOCK):
-            k = start + tl.arange(0, BLOCK)
+        for start in range(0, INPUTS, SPLITS * BLOCK):
+            k = start + split * BLOCK + tl.arange(0, BLOCK)
             values = tl.load(x + token.to(tl.int64) * x_stride + k[None, :], mine & (k[None, :] < INPUTS), 0.0)
             weights = tl.load(rows + k[:, None], (r < RANK) & (k[:, None] < INPUTS), 0.0)
             total = tl.dot(values, weights, total, input_precision="ieee")
@@ -70,26 +84,40 @@ def _shrink(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
-    out: tl.tensor, y: tl.tensor, low: tl.tensor, up: tl.tensor, adapters: tl.tensor, tokens: int,
-    SLOTS: tl.constexpr, RANK: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr,
-    TOKENS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    out: tl.tensor, y: tl.tensor, low: tl.tensor, adapters: tl.tensor, up: tl.tensor, second_up: tl.tensor,
+    third_up: tl.tensor, tokens: int,
+    SLOTS: tl.constexpr, RANK: tl.constexpr, PARTS: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
+    OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, TOKENS: tl.constexpr, GROUP: tl.constexpr, RANKS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The second and third parts start at the columns `SECOND` and `THIRD`. `GROUP` slots make one product."""
     await_inputs(PDL)
+    part, offset, size = tl.program_id(2), 0, SECOND
+    if part == 1:
+        up, offset, size = second_up, SECOND, THIRD - SECOND
+    if part == 2:
+        up, offset, size = third_up, THIRD, OUTPUTS - THIRD
+    if tl.program_id(1) * BLOCK >= size:
+        return
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slots = _slots_of(adapters, token, tokens)
-    place, mask = token.to(tl.int64) * OUTPUTS + columns, (token < tokens) & (columns < OUTPUTS)
+    place, mask = token.to(tl.int64) * OUTPUTS + offset + columns, (token < tokens) & (columns < size)
     total = tl.load(y + place, mask, 0.0).to(tl.float32)
+    wide = tl.arange(0, GROUP * RANKS)
     for start in range(0, RANK, RANKS):
-        r = start + tl.arange(0, RANKS)
+        r = start + tl.arange(0, RANKS)[None, :]
         shrunk = tl.zeros((TOKENS, RANKS), tl.float32)
         for split in tl.static_range(SPLITS):
-            place_low = (split * tokens + token) * RANK + r[None, :]
-            shrunk += tl.load(low + place_low, (slots >= 0) & (r[None, :] < RANK), 0.0)
-        for slot in range(SLOTS):
-            if tl.max((slots == slot).to(tl.int32)) > 0:
-                rows = up + (slot * RANK + r[:, None]).to(tl.int64) * OUTPUTS
-                weights = tl.load(rows + columns, (r[:, None] < RANK) & (columns < OUTPUTS), 0.0)
-                mine = tl.where(slots == slot, shrunk, 0.0).to(weights.dtype)
-                total = tl.dot(mine, weights, total, input_precision="ieee")
+            shrunk += tl.load(
+                low + ((split * tokens + token) * PARTS + part) * RANK + r, (slots >= 0) & (r < RANK), 0.0
+            )
+        repeated = tl.broadcast_to(shrunk[:, None, :], (TOKENS, GROUP, RANKS)).reshape(TOKENS, GROUP * RANKS)
+        for group in range(0, SLOTS, GROUP):
+            slot, row = group + wide // RANKS, start + wide % RANKS
+            mine = slots == slot[None, :]
+            used = (tl.max(mine.to(tl.int32), 0) > 0) & (slot < SLOTS) & (row < RANK)
+            rows = up + (slot * RANK + row).to(tl.int64)[:, None] * size
+            weights = tl.load(rows + columns, used[:, None] & (columns < size), 0.0)
+            total = tl.dot(tl.where(mine, repeated, 0.0).to(weights.dtype), weights, total, input_precision="ieee")
     tl.store(out + place, total.to(out.dtype.element_ty), mask)
