@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from llmc.backends.executor import Executor
+from llmc.backends.peers import ALONE, Peers
 from llmc.core.extras import require
 from llmc.core.manifest import Manifest
 from llmc.core.options import LoadOptions
@@ -19,11 +20,21 @@ def compile_graphs(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 
 def open_executor(folder: Path, manifest: Manifest, options: LoadOptions) -> Executor:
+    if manifest.tp * manifest.pp == 1:
+        return open_rank(folder, manifest, options, ALONE)
+    require("torch", "torch", "An engine of several ranks")
+    from llmc.backends.parallel.executor import open_ranks
+
+    return open_ranks(folder, manifest, options)
+
+
+def open_rank(folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers) -> Executor:
+    """The executor of one rank, in this process."""
     if manifest.target in ("cpu", "ort-cuda"):
         require("onnxruntime", manifest.target, f"An engine for {manifest.target}")
         from llmc.backends.onnxruntime.executor import OrtExecutor
 
-        return OrtExecutor(folder, manifest, options)
+        return OrtExecutor(folder, manifest, options, peers)
     for module in ("torch", "triton"):
         require(module, "cuda", f"An engine for {manifest.target}")
     from llmc.backends.cuda.executor import CudaExecutor
@@ -31,5 +42,5 @@ def open_executor(folder: Path, manifest: Manifest, options: LoadOptions) -> Exe
     if manifest.target == "tensorrt":
         from llmc.backends.tensorrt import load_model
 
-        return CudaExecutor(folder, manifest, options, load_model)
-    return CudaExecutor(folder, manifest, options)
+        return CudaExecutor(folder, manifest, options, load_model, peers)
+    return CudaExecutor(folder, manifest, options, peers=peers)

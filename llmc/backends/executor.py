@@ -1,15 +1,18 @@
 """What the runtime needs of a backend, and the sizing of the cache that all backends share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from llmc.backends.peers import ALONE, Peers
 from llmc.core.batch import Batch, StepOutput
 from llmc.core.errors import LlmcError
 from llmc.core.manifest import Manifest
 from llmc.core.memory import format_bytes
 from llmc.core.options import LoadOptions
+
+_UNBOUNDED = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,21 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-def pool_blocks(manifest: Manifest, options: LoadOptions, sequences: int, token_bytes: int, free_bytes: int) -> int:
-    """The pool's size: as asked, or a share of free memory, but no more than the sequences could fill."""
+def pool_blocks(
+    manifest: Manifest, options: LoadOptions, sequences: int, token_bytes: int, free_bytes: int, peers: Peers = ALONE
+) -> int:
+    """The pool's size: as asked, or a share of free memory, but no more than the sequences could fill.
+
+    One block table serves all ranks, so each takes the smallest size of any.
+    """
+    return min(peers.gather(_own_blocks(manifest, options, sequences, token_bytes, free_bytes // peers.sharing)))
+
+
+def _own_blocks(manifest: Manifest, options: LoadOptions, sequences: int, token_bytes: int, free_bytes: int) -> int:
     size, block_bytes = manifest.block_size, manifest.block_size * token_bytes
     useful = sequences * -(-manifest.max_seq_len // size)
-    if not token_bytes:
-        return useful + 1
+    if not token_bytes:  # an encoder, or a stage without attention, which must not hold the others back
+        return _UNBOUNDED if manifest.cache_bytes_per_token else useful + 1
     if options.kv_cache_tokens is None:
         blocks = max(1, min(useful, int(free_bytes * options.memory_fraction) // block_bytes - 1))
     else:
@@ -51,6 +63,16 @@ def pool_blocks(manifest: Manifest, options: LoadOptions, sequences: int, token_
             "Lower kv_cache_tokens, or build with --kv-dtype fp8 or --quantize",
         )
     return blocks + 1
+
+
+def files_of_rank(manifest: Manifest, rank: int | None) -> Manifest:
+    """The manifest with only the files of one rank's folder, or with None those of no rank's.
+
+    Each process checks what it reads, so a machine needs no other rank's weights.
+    """
+    folders = {manifest.rank_folder(Path(), rank).name: rank for rank in range(manifest.tp * manifest.pp)}
+    files = {name: file for name, file in manifest.files.items() if folders.get(name.partition("/")[0]) == rank}
+    return replace(manifest, files=files)
 
 
 def out_of_memory(what: str, needed: int, free: int, advice: str) -> LlmcError:

@@ -7,6 +7,7 @@ import click
 
 from llmc.cli.options import json_option, shape_options
 from llmc.cli.tables import print_facts
+from llmc.core.memory import format_bytes
 from llmc.core.options import BuildOptions
 
 _LABELS = {
@@ -14,15 +15,25 @@ _LABELS = {
     "weight_bytes": "weights",
     "cache_bytes_per_token": "cache per token",
     "memory_bytes": "memory needed (weights and one full sequence)",
+    "gpu_bytes": "free on each GPU (assumed)",
+    "cache_tokens": "cache capacity in tokens",
+    "sent_bytes_per_token": "sent per token (all ranks)",
     "disk_bytes": "on disk",
+}
+_RANK_LABELS = {
+    "weight_bytes": "weights",
+    "step_bytes": "largest step",
+    "cache_bytes_per_token": "cache per token",
+    "sent_bytes_per_token": "sent per token",
 }
 
 
 @click.command()
 @click.argument("model", metavar="DIR|MODEL")
 @shape_options
+@click.option("--gpu-memory", type=float, default=78, help="GiB free on each GPU, for the cache's capacity.")
 @json_option
-def inspect(model: str, as_json: bool, **options: Any) -> None:
+def inspect(model: str, gpu_memory: float, as_json: bool, **options: Any) -> None:
     """Describe an engine, or the one that a checkpoint, config.json or hub id would give.
 
     A model is traced from its config alone, for the cuda target unless --target names another.
@@ -33,8 +44,18 @@ def inspect(model: str, as_json: bool, **options: Any) -> None:
     """
     from llmc.convert.describe import describe
 
-    facts = describe(model, BuildOptions(**options))
+    facts = describe(model, BuildOptions(**options), gpu_memory)
     if as_json:
         print(json.dumps(facts))
     else:
+        ranks = facts.pop("ranks", [])
         print_facts(facts, _LABELS)
+        if ranks:
+            _print_ranks(ranks)
+
+
+def _print_ranks(ranks: list[dict[str, int]]) -> None:
+    rows = [[_RANK_LABELS.get(name, name) for name in ranks[0]]]
+    rows += [[format_bytes(value) if "bytes" in name else str(value) for name, value in rank.items()] for rank in ranks]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("", *("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")

@@ -7,6 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from llmc.backends import open_executor
+from llmc.backends.executor import files_of_rank
 from llmc.core.errors import LlmcError
 from llmc.core.manifest import read_manifest, verify_files
 from llmc.core.options import LoadOptions, check_count
@@ -26,7 +27,7 @@ class Runtime:
 
     def __init__(self, folder: Path, options: LoadOptions) -> None:
         self.manifest = manifest = read_manifest(folder)
-        verify_files(folder, manifest)
+        verify_files(folder, files_of_rank(manifest, None))
         self.folder, self.options = folder, options
         try:
             executor = open_executor(folder, manifest, options)

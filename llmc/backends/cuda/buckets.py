@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from llmc.core.batch import Batch
+from llmc.core.manifest import Manifest
 
 # Beyond this a step keeps the GPU busy for longer than the host takes to launch it.
 MAX_CAPTURED_TOKENS = 1024
+DEFAULT_TOKENS, DEFAULT_SEQUENCES = 8192, 1024  # in a step
 
 
 class Shape(NamedTuple):
@@ -23,6 +25,12 @@ class Shape(NamedTuple):
     @property
     def decodes(self) -> bool:
         return self.tokens == self.sequences == self.logit_count and not self.hidden_count
+
+
+def largest_shape(manifest: Manifest, tokens: int, sequences: int) -> Shape:
+    """An encoder's prompt is never chunked, so its step holds the longest."""
+    tokens = tokens if manifest.causal else max(tokens, manifest.max_seq_len)
+    return Shape(tokens, sequences, sequences, tokens)
 
 
 def _ladder(first: int, last: int) -> list[int]:

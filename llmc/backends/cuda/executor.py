@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,16 +10,18 @@ import numpy as np
 import torch
 
 from llmc.backends.adapters import slot_contents
-from llmc.backends.cuda.buckets import Shape, captured_shapes, choose
+from llmc.backends.cuda.arena import sized
+from llmc.backends.cuda.buckets import DEFAULT_SEQUENCES, DEFAULT_TOKENS, Shape, captured_shapes, choose, largest_shape
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.model import Model, load_model
-from llmc.backends.cuda.program import Program, sized
+from llmc.backends.cuda.program import Program
 from llmc.backends.cuda.sampler import Sampler
 from llmc.backends.cuda.tuning import fastest
 from llmc.backends.cuda.upload import Layout, Uploader
 from llmc.backends.executor import Limits, pool_blocks
+from llmc.backends.peers import ALONE, Peers
 from llmc.core.batch import Batch, StepOutput, empty_batch
-from llmc.core.graph import cache_bytes_per_token, tap_names
+from llmc.core.graph import cache_bytes_per_token, computed_taps, received_tap
 from llmc.core.graph_files import GRAPH_FILE, load_graph
 from llmc.core.manifest import Manifest
 from llmc.core.options import LoadOptions
@@ -50,12 +52,15 @@ class CudaExecutor:
         manifest: Manifest,
         options: LoadOptions,
         load: Callable[[Path, Manifest, LoadOptions, Gpu], Model] = load_model,
+        peers: Peers = ALONE,
     ) -> None:
-        self._folder, self._manifest = folder, manifest
-        self._gpu = gpu = Gpu(folder, manifest, options)
+        self._folder, self._manifest = manifest.rank_folder(folder, peers.rank), manifest
+        self._gpu = gpu = Gpu(folder, manifest, options, peers)
         with gpu.active():
-            model = load(folder, manifest, options, gpu)
-            self._taps = tap_names(model.graph) if options.taps else []
+            model = load(self._folder, manifest, options, gpu)
+            self._taps = computed_taps(model.graph) if options.taps else []
+            self._received = received_tap(model.graph)
+            self._sent = computed_taps(model.graph)[-1] if peers.sends else None
             self._allocate(model, options)
             shapes = captured_shapes(self.limits.tokens, self.limits.sequences, "generate" in manifest.heads)
             self._shapes = shapes
@@ -66,10 +71,10 @@ class CudaExecutor:
     def _allocate(self, model: Model, options: LoadOptions) -> None:
         """Everything but the cache first, so that the cache can take what is left."""
         gpu, manifest = self._gpu, self._manifest
-        step_tokens = options.max_batch_tokens or (8192 if gpu.real else 512)
-        sequences = options.max_batch_size or (1024 if gpu.real else 8)
-        tokens = step_tokens if manifest.causal else max(step_tokens, manifest.max_seq_len)
-        self._largest = Shape(tokens, sequences, sequences, tokens)
+        step_tokens = options.max_batch_tokens or (DEFAULT_TOKENS if gpu.real else 512)
+        sequences = options.max_batch_size or (DEFAULT_SEQUENCES if gpu.real else 8)
+        self._largest = largest_shape(manifest, step_tokens, sequences)
+        tokens = self._largest.tokens
         self._table_width = -(-manifest.max_seq_len // manifest.block_size)
         capacity = {**self._largest._asdict(), "embed_count": tokens}
         self._program = Program(model.graph, capacity)
@@ -85,11 +90,11 @@ class CudaExecutor:
         free = gpu.free_bytes()
         if not gpu.real and options.kv_cache_tokens is None:
             free = min(free, _INTERPRETER_CACHE_BYTES)
-        blocks = pool_blocks(manifest, options, sequences, cache_bytes_per_token(model.graph), free)
+        blocks = pool_blocks(manifest, options, sequences, cache_bytes_per_token(model.graph), free, gpu.peers)
         self.limits = Limits(blocks, step_tokens, sequences, _DEPTH, feeds_back=True)
         self._resident = dict(model.weights)
         for value in model.graph.inputs:
-            if str(value.name).startswith(("cache.", "adapter.", "embeds")):
+            if str(value.name).startswith(("cache.", "adapter.", "embeds")) or value is self._received:
                 shape, dtype = sized(value, {**capacity, "blocks": blocks})
                 memory = gpu.allocate(int(math.prod(shape) * dtype.itemsize), str(value.name), "Lower memory_fraction")
                 self._resident[str(value.name)] = memory.view(TORCH_DTYPES[dtype]).view(shape)
@@ -115,7 +120,8 @@ class CudaExecutor:
             elif shape.tokens == 1 or not self._gpu.real:
                 self._plans[shape] = self._bind(self._small_decode, shape, capture=True)
             else:
-                key = [self._manifest.files[GRAPH_FILE], torch.cuda.get_device_name(), torch.__version__, shape]
+                graphs = [file for name, file in self._manifest.files.items() if name.endswith(GRAPH_FILE)]
+                key = [*graphs, torch.cuda.get_device_name(), torch.__version__, shape]
                 fused = partial(self._bind, self._small_decode, shape, capture=True)
                 self._plans[shape] = fastest(self._gpu, key, [general, fused])
         return self._plans[shape]
@@ -123,6 +129,8 @@ class CudaExecutor:
     def _bind(self, program: Program, shape: Shape, capture: bool) -> Plan:
         layout = Layout(shape, self._table_width)
         inputs = self._uploader.views(layout)
+        if self._received and (name := self._received.name):
+            inputs[name] = self._resident[name][: shape.tokens]
         steps, outputs = program.bind(shape._asdict(), self._resident | inputs, self._arena)
         if "logits" in outputs:
             steps.insert(0, partial(self._sampler.feed_back, inputs["token_ids"], inputs["feedback"]))
@@ -142,9 +150,14 @@ class CudaExecutor:
             shape = choose(self._shapes, batch)
             plan = self._captured(shape) if shape else self._bind(self._program, Shape.of(batch), capture=False)
             self._uploader.upload(plan.layout, batch)
-            if batch.embeds is not None:
+            if self._received:
+                self._gpu.peers.receive(plan.tensors[str(self._received.name)])
+            elif batch.embeds is not None:
                 self._resident["embeds"][: len(batch.embeds)].copy_(torch.from_numpy(batch.embeds), non_blocking=True)
             plan()
+            if self._sent:
+                self._gpu.peers.send(plan.tensors[self._sent])
+                batch = replace(empty_batch(), token_ids=batch.token_ids)  # the heads are in the last stage
             return self._collect(plan.tensors, batch)
 
     def _collect(self, tensors: dict[str, torch.Tensor], batch: Batch) -> Callable[[], StepOutput]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from llmc.backends.executor import out_of_memory
+from llmc.backends.peers import ALONE, Peers
 from llmc.core.errors import LlmcError
 from llmc.core.manifest import Manifest
 from llmc.core.memory import free_host_bytes
@@ -15,8 +16,8 @@ from llmc.ops.device import INTERPRETED
 
 
 class Gpu:
-    def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions) -> None:
-        self.real = not INTERPRETED
+    def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers = ALONE) -> None:
+        self.real, self.peers = not INTERPRETED, peers
         if INTERPRETED:
             if manifest.dtype == "bfloat16":
                 raise LlmcError(
@@ -88,6 +89,8 @@ class Gpu:
         if not self.real:
             return work
         work()
+        if not self.peers.capturable:
+            return work
         self._stream.synchronize()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")

@@ -16,12 +16,19 @@ Run = TypeVar("Run", bound=Callable[[], None])
 
 
 def fastest(gpu: Gpu, key: object, candidates: Sequence[Callable[[], Run]]) -> Run:
-    """Each candidate makes a function to time. Once the choice is known, only the winner is made."""
+    """Each candidate makes a function to time. Once the choice is known, only the winner is made.
+
+    Candidates hold collectives, so ranks time them together or not at all, and reach one verdict.
+    """
     path = cache_folder() / "tuning" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-    with suppress(OSError, ValueError, IndexError):
-        return candidates[int(path.read_text())]()
+    known = None
+    with suppress(OSError, ValueError):
+        known = int(path.read_text())
+    if set(gpu.peers.gather(known)) == {known} and known is not None and 0 <= known < len(candidates):
+        return candidates[known]()
     made = [candidate() for candidate in candidates]
-    winner = min(range(len(made)), key=lambda index: _seconds(gpu, made[index]))
+    seconds = [sum(gpu.peers.gather(_seconds(gpu, run))) for run in made]
+    winner = seconds.index(min(seconds))
     with suppress(OSError):  # a read-only home only costs the timing again
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,12 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class Session:
-    def __init__(self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions) -> None:
-        """Lowers `graph` in place. Its weights lie in `folder`."""
+    def __init__(self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alone: bool = True) -> None:
+        """Lowers `graph` in place. Its weights lie in `folder`. Unless `alone`, it is one piece of many."""
         self._device = ("cuda", options.gpu_index) if on_gpu else ("cpu", 0)
         self._block_rows = {cache.name: int(np.prod(Spec.of(cache).shape[1:4])) for cache in caches(graph)}
         lower(graph, "onnxruntime")
-        self._session = _open(graph, folder, on_gpu, options)
-        self._binding = self._session.io_binding()
+        self._session = _open(graph, folder, on_gpu, options, alone)
         self._inputs = {str(value.name): Spec.of(value) for value in graph.inputs}
         self._outputs = {str(v.name): Spec.of(v) for v in graph.outputs if not str(v.name).startswith("updated_")}
         self._state: dict[str, Any] = {}
@@ -37,13 +37,10 @@ class Session:
     def allocate_cache(self, blocks: int) -> None:
         for name, rows in self._block_rows.items():
             self._hold(str(name), (blocks * rows, self._inputs[str(name)].shape[1]))
-            # One value as both input and output is what keeps ScatterND from copying the pool.
-            self._binding.bind_ortvalue_output(f"updated_{name}", self._state[str(name)])
 
     def _hold(self, name: str, shape: tuple[int, ...]) -> None:
         zeros = np.zeros(shape, self._inputs.pop(name).dtype.numpy())
         self._state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, *self._device)
-        self._binding.bind_ortvalue_input(name, self._state[name])
 
     def write_slot(self, name: str, slot: int, contents: Array) -> None:
         if name in self._state:
@@ -54,14 +51,19 @@ class Session:
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         """`feeds` may hold more than the graph takes. `sizes` gives the outputs' symbolic sizes."""
         held = {name: np.ascontiguousarray(feeds[name], spec.dtype.numpy()) for name, spec in self._inputs.items()}
+        binding = self._session.io_binding()  # a new one, since it keeps its arrays alive
+        for name, value in self._state.items():
+            binding.bind_ortvalue_input(name, value)
+            if name in self._block_rows:  # one value as input and output keeps ScatterND from copying the pool
+                binding.bind_ortvalue_output(f"updated_{name}", value)
         for name, array in held.items():
-            self._binding.bind_cpu_input(name, array)
+            binding.bind_cpu_input(name, array)
         outputs = {}
         for name, (shape, dtype) in self._outputs.items():
             array = outputs[name] = np.empty([sizes.get(size, size) for size in shape], dtype.numpy())
-            self._binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+            binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
         try:
-            self._session.run_with_iobinding(self._binding)
+            self._session.run_with_iobinding(binding)
         except Exception as error:
             if "alloc" in str(error):
                 raise MemoryError(str(error)) from None
@@ -69,7 +71,17 @@ class Session:
         return outputs
 
 
-def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions) -> Any:
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _share_threads(count: int) -> None:
+    """This binds every later session of the process, so only a worker does it."""
+    ort.set_global_thread_pool_sizes(count, 1)
+
+
+def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alone: bool) -> Any:
     if on_gpu and _CUDA not in ort.get_available_providers():
         raise LlmcError(
             "An ort-cuda engine needs onnxruntime-gpu, and the installed onnxruntime has no CUDA provider. "
@@ -79,8 +91,12 @@ def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions) -> 
     settings = ort.SessionOptions()
     settings.log_severity_level = 4
     settings.enable_mem_pattern = False  # shapes change at every step, and each would be planned and kept
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    settings.intra_op_num_threads = options.threads or (usable if usable != os.cpu_count() else 0) or 0
+    threads = options.threads or (usable_cores() if usable_cores() != os.cpu_count() else 0)
+    if alone:
+        settings.intra_op_num_threads = threads
+    else:  # or each of a hundred pieces would keep threads, and memory for its largest step
+        _share_threads(threads)
+        settings.use_per_session_threads = settings.enable_cpu_mem_arena = False
     settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     provider = (_CUDA, {"device_id": options.gpu_index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"

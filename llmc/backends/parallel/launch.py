@@ -1,0 +1,73 @@
+"""Starts worker processes: all of an engine's, or under torchrun the one that this process stands for."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from llmc.core.errors import LlmcError
+from llmc.core.manifest import Manifest
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place among the others, and the address of the store where they meet."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int  # on its machine
+    host: str
+    port: int
+    prefix: str = "llmc"
+    loopback: bool = False
+
+
+def torchrun_seat(manifest: Manifest) -> Seat | None:
+    """This process's seat, if torchrun started it as one of several."""
+    env, ranks = os.environ, manifest.tp * manifest.pp
+    if "TORCHELASTIC_RUN_ID" not in env or env.get("WORLD_SIZE", "1") == "1":
+        return None
+    if int(env["WORLD_SIZE"]) != ranks:
+        raise LlmcError(
+            f"torchrun started {env['WORLD_SIZE']} processes, and this engine has {ranks} ranks "
+            f"(--tp {manifest.tp} --pp {manifest.pp}). Make --nnodes times --nproc-per-node {ranks}."
+        )
+    rank, local_rank, local_ranks = (int(env[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    prefix = f"llmc/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}"  # the store outlives a restart
+    return Seat(rank, local_rank, local_ranks, env["MASTER_ADDR"], int(env["MASTER_PORT"]), prefix)
+
+
+def loopback_interface() -> str:
+    return next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+
+
+def start_worker(folder: Path, seat: Seat) -> subprocess.Popen[bytes]:
+    """The worker ends when this process does. It has a session of its own, so Ctrl-C reaches only its parent."""
+    env = {"OMP_NUM_THREADS": "1", **os.environ}  # torch and numpy only copy here, and their idle threads spin
+    env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    if seat.loopback:
+        interface = loopback_interface()
+        env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "NCCL_IB_DISABLE": "1"}
+    if seat.local_rank:
+        env["TTY_COMPATIBLE"] = "0"  # one rank draws the progress bars
+    orders = json.dumps({"folder": str(folder.absolute()), "parent": os.getpid(), "seat": asdict(seat)})
+    command = [find_python(), "-P", "-m", "llmc.backends.parallel.worker", orders]
+    return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
+
+
+def find_python() -> str:
+    """An interpreter like this one. Where Python is embedded, as in Triton Server, `sys.executable` is the host."""
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    candidates = [sys.executable, *(f"{prefix}/bin/{name}" for prefix in (sys.prefix, sys.base_prefix)), name]
+    for candidate in candidates:
+        if candidate and Path(candidate).name.lower().startswith("python") and (found := shutil.which(candidate)):
+            return found
+    raise LlmcError(f"An engine of several ranks starts {name} for each, and there is none. Put it on PATH.")

@@ -1,0 +1,59 @@
+"""What each rank on a machine gets of it: a GPU, or a share of the cores and the memory."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llmc.backends.parallel.launch import Seat
+from llmc.core.errors import LlmcError
+from llmc.core.extras import require
+from llmc.core.graph import layouts
+from llmc.core.graph_files import load_graph
+from llmc.core.manifest import Manifest
+from llmc.core.options import LoadOptions
+
+SHARE_GPU = "LLMC_SHARE_GPU"  # for trying a layout on one GPU, which NCCL refuses: the ranks then use gloo
+
+
+@dataclass(frozen=True)
+class Placement:
+    options: LoadOptions
+    sharing: int  # ranks that draw on the same memory
+    nccl: bool = False
+
+
+def place(folder: Path, manifest: Manifest, options: LoadOptions, seat: Seat) -> Placement:
+    """GPUs are taken in order from `device` on. Refuses a machine that has too few."""
+    own_gpu = replace(options, device=options.gpu_index + seat.local_rank)
+    if manifest.target in ("cpu", "ort-cuda"):
+        require("onnxruntime", manifest.target, f"An engine for {manifest.target}")
+        from llmc.backends.onnxruntime.session import usable_cores
+
+        if manifest.target == "ort-cuda" and options.device != "cpu":
+            return Placement(own_gpu, 1)
+        threads = max(1, (options.threads or usable_cores()) // seat.local_ranks)
+        return Placement(replace(options, threads=threads), seat.local_ranks)
+
+    require("triton", "cuda", f"An engine for {manifest.target}")
+    import torch
+
+    from llmc.ops.device import INTERPRETED
+
+    if INTERPRETED or options.device == "cpu" or os.environ.get(SHARE_GPU) == "1":
+        return Placement(options, seat.local_ranks)
+    gpus = max(0, torch.cuda.device_count() - options.gpu_index)
+    if gpus < seat.local_ranks:
+        start = f" from GPU {options.gpu_index} on" if options.gpu_index else ""
+        raise LlmcError(
+            f"This engine (--tp {manifest.tp} --pp {manifest.pp}) needs {seat.local_ranks} GPUs on this machine, "
+            f"and torch sees {gpus}{start}. {_advice(folder, manifest, seat, gpus)}"
+        )
+    return Placement(own_gpu, 1, nccl=True)
+
+
+def _advice(folder: Path, manifest: Manifest, seat: Seat, gpus: int) -> str:
+    if not gpus:
+        return f"For this machine run: {manifest.rebuild_command(folder, target='cpu', dtype=None, gpu_arch=None)}"
+    shards, stages = layouts(load_graph(manifest.rank_folder(folder, seat.rank)))
+    fitting = ", ".join(f"--tp {tp} --pp {min(gpus // tp, stages)}" for tp in reversed(shards) if tp <= gpus)
+    return f"Start it on more machines with torchrun, or build a layout that fits: {fitting}."

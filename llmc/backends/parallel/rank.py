@@ -1,0 +1,110 @@
+"""A worker's side of the link: carries out the driver's commands in order, and answers each."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from queue import SimpleQueue
+
+from llmc.backends import open_rank
+from llmc.backends.executor import files_of_rank
+from llmc.backends.parallel.groups import Groups
+from llmc.backends.parallel.launch import Seat
+from llmc.backends.parallel.link import Link, open_store
+from llmc.backends.parallel.messages import Message, encode
+from llmc.backends.parallel.placement import place
+from llmc.core.batch import Batch
+from llmc.core.errors import LlmcError
+from llmc.core.manifest import read_manifest, verify_files
+from llmc.core.options import LoadOptions
+
+Answer = Callable[[], Message]
+
+
+class Rank:
+    """Commands are read and answered on threads of their own, so that a stuck step cannot keep `stop` out."""
+
+    def __init__(self, folder: Path, seat: Seat) -> None:
+        self._folder, self._seat, self._manifest = folder, seat, read_manifest(folder)
+        self._driver = self._manifest.tp * self._manifest.pp
+        self._store = open_store(seat, driver=False)
+        self._link = Link(self._store, seat.rank, self._driver, seat.loopback)
+        self._sending = threading.Lock()
+        self._commands: SimpleQueue[Message] = SimpleQueue()
+        self._answers: SimpleQueue[Answer] = SimpleQueue()
+
+    def serve(self) -> None:
+        for work in (self._listen, self._beat, self._answer):
+            threading.Thread(target=self._guarded, args=[work], daemon=True).start()
+        self._guarded(self._obey)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """Report a failure and wait to be stopped: ending now would look like the cause to the driver."""
+        try:
+            work()
+        except Exception as error:
+            expected = isinstance(error, LlmcError | MemoryError | OSError)
+            cause = f"Out of memory ({error})." if isinstance(error, MemoryError) else str(error)
+            self._say({"failure": cause if expected else traceback.format_exc()})
+            threading.Event().wait()
+
+    def _say(self, message: Message) -> None:
+        try:
+            with self._sending:
+                self._link.send(self._driver, encode(message))()
+        except RuntimeError:
+            os._exit(1)
+
+    def _listen(self) -> None:
+        while "stop" not in (command := self._link.receive(self._driver)):
+            self._commands.put(command)
+        os._exit(command["stop"])
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(1)
+            self._say({})
+
+    def _answer(self) -> None:
+        while True:
+            self._say({"answer": self._answers.get()()})
+
+    def _obey(self) -> None:
+        self._answers.put(self._open(**self._commands.get()))
+        while True:
+            command = self._commands.get()
+            self._answers.put(self._step(**command) if "batch" in command else self._load_adapter(**command))
+
+    def _open(self, options: Message, files: Message) -> Answer:
+        folder, manifest, seat = self._folder, self._manifest, self._seat
+        if files != manifest.files:
+            raise LlmcError(f"{folder} is not the engine that rank 0 has. Copy one build to every machine.")
+        verify_files(folder, files_of_rank(manifest, seat.rank))
+        placement = place(folder, manifest, LoadOptions(**options), seat)
+        self._executor = open_rank(folder, manifest, placement.options, Groups(self._store, seat, manifest, placement))
+        self._room = threading.Semaphore(self._executor.limits.depth)
+        return lambda: asdict(self._executor.limits)
+
+    def _step(self, batch: Message) -> Answer:
+        self._room.acquire()
+        result = self._executor.submit(Batch(**batch))
+
+        def answer() -> Message:
+            output = result()
+            self._room.release()
+            if self._seat.rank % self._manifest.tp:  # a stage's shards all have the same output
+                return {}
+            return vars(output) | {"logprobs": [(row, list(top.items())) for row, top in output.logprobs.items()]}
+
+        return answer
+
+    def _load_adapter(self, slot: int, folder: str) -> Answer:
+        refusal = {}
+        try:
+            self._executor.load_adapter(slot, Path(folder))
+        except (LlmcError, OSError) as error:
+            refusal = {"refusal": str(error)}
+        return lambda: refusal

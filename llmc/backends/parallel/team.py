@@ -1,0 +1,156 @@
+"""The driver's side of the link: sends every rank each command, and ends them all when one fails."""
+
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from subprocess import Popen, TimeoutExpired
+
+from llmc.backends.parallel.launch import LOOPBACK, Seat, start_worker
+from llmc.backends.parallel.link import PATIENCE, Link, arrival, host_store, open_store
+from llmc.backends.parallel.messages import Message, encode
+from llmc.core.errors import LlmcError
+
+SILENT_SECONDS = 30.0  # workers speak every second, so this means a frozen process or a machine that has gone
+_TICK = 0.1
+_GRACE = 0.5
+
+
+class Team:
+    """The driver runs no rank itself, so that a rank stuck in a collective can always be killed."""
+
+    def __init__(self, folder: Path, ranks: int, torchrun: Seat | None) -> None:
+        self._ranks = range(ranks)
+        self._workers: dict[int, Popen[bytes]] = {}
+        self._awaited: list[deque[Future[Message]]] = [deque() for _ in self._ranks]
+        self._silence = [0.0] * ranks
+        self._loaded = False
+        self._lost: list[int] = []
+        self._failures: list[str] = []
+        self._ended: str | None = None
+        self._lock = threading.Lock()
+        try:
+            self._link = self._assemble(folder, torchrun)
+        except BaseException:
+            self._kill()
+            raise
+        self._listeners = [threading.Thread(target=self._listen, args=[rank], daemon=True) for rank in self._ranks]
+        self._watcher = threading.Thread(target=self._watch, name="llmc-ranks", daemon=True)
+        for thread in (*self._listeners, self._watcher):
+            thread.start()
+
+    def _assemble(self, folder: Path, seat: Seat | None) -> Link:
+        count, seats = len(self._ranks), [seat]
+        if seat is None:
+            self._host, port = host_store()
+            seat = Seat(0, 0, count, LOOPBACK, port, loopback=True)
+            seats = [replace(seat, rank=rank, local_rank=rank) for rank in self._ranks]
+        self._store = store = open_store(seat, driver=True)
+        if store.add("engines", 1) > 1:
+            raise LlmcError("Under torchrun a script can load one engine of several ranks, once. Start another run.")
+        for own in filter(None, seats):
+            self._workers[own.rank] = start_worker(folder, own)
+        deadline = time.monotonic() + PATIENCE.total_seconds()
+        while absent := [rank for rank in self._ranks if not store.check([arrival(rank)])]:
+            if fault := self._fault():
+                raise LlmcError(fault)
+            if time.monotonic() > deadline:
+                raise LlmcError(f"Rank {absent[0]} did not start. Run the same command on every machine.")
+            time.sleep(_TICK / 5)
+        try:
+            return Link(store, count, count, seat.loopback)
+        except RuntimeError as error:
+            cause = f"The ranks cannot connect ({error}). Name a network that they share in GLOO_SOCKET_IFNAME."
+            raise LlmcError(self._fault() or cause) from None
+
+    def ask(self, command: Message) -> Callable[[], list[Message]]:
+        """Send a command. The returned function waits for every rank's answer."""
+        encoded, sends = encode(command), []
+        answers: list[Future[Message]] = [Future() for _ in self._ranks]
+        with self._lock:
+            if self._ended:
+                raise LlmcError(self._ended)
+            for rank in self._ranks:
+                self._awaited[rank].append(answers[rank])
+                with suppress(RuntimeError):  # its listener reports the loss
+                    sends.append(self._link.send(rank, encoded))
+
+        def wait() -> list[Message]:
+            results = [answer.result() for answer in answers]
+            sends.clear()  # each answer shows that its command has arrived
+            self._loaded = True
+            return results
+
+        return wait
+
+    def close(self) -> None:
+        self._end("The engine is closed.", status=0)
+        self._watcher.join()
+
+    def _listen(self, rank: int) -> None:
+        try:
+            while True:
+                message = self._link.receive(rank)
+                self._silence[rank] = 0
+                if "failure" in message:
+                    self._failures.append(f"Rank {rank} failed: {message['failure']}")
+                elif "answer" in message:
+                    with self._lock:
+                        if not self._ended:
+                            self._awaited[rank].popleft().set_result(message["answer"])
+        except RuntimeError:
+            self._lost.append(rank)
+
+    def _watch(self) -> None:
+        while not self._ended:
+            time.sleep(_TICK)
+            for rank in self._ranks if self._loaded else ():  # counted in ticks, which stop while this process does
+                self._silence[rank] += _TICK
+            if self._fault() and not self._ended:
+                time.sleep(_GRACE)  # a death makes the other ranks fail too, and their reports may come first
+                advice = " The engine has stopped: load it again." if self._loaded else ""
+                self._end(f"{self._fault()}{advice}", status=1)
+
+    def _fault(self) -> str | None:
+        for rank, worker in self._workers.items():
+            if (status := worker.poll()) is not None:
+                return f"Rank {rank} died ({_explain(status)})."
+        if self._lost:
+            return f"Rank {self._lost[0]} died, or its connection broke."
+        if (longest := max(self._silence)) > SILENT_SECONDS:
+            return f"Rank {self._silence.index(longest)} has been silent for {SILENT_SECONDS:g} seconds."
+        return next(iter(self._failures), None)
+
+    def _end(self, reason: str, status: int) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = reason
+        sends = []
+        for rank in set(self._ranks) - set(self._workers):
+            with suppress(RuntimeError):
+                sends.append(self._link.send(rank, encode({"stop": status})))
+        self._kill()
+        for answer in (answer for awaited in self._awaited for answer in awaited):
+            answer.set_exception(LlmcError(reason))
+        deadline = time.monotonic() + 5
+        for listener in self._listeners:  # each ends when its rank has
+            listener.join(max(0, deadline - time.monotonic()))
+
+    def _kill(self) -> None:
+        for worker in self._workers.values():
+            worker.kill()
+        for worker in self._workers.values():
+            with suppress(TimeoutExpired):  # stuck in a driver call; it ends when that returns
+                worker.wait(10)
+
+
+def _explain(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "killed by signal 9, as when the machine runs out of memory"
+    return f"killed by signal {-status}" if status < 0 else f"exit status {status}"
