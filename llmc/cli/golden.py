@@ -1,8 +1,112 @@
-"""`llmc golden`."""
+"""`llmc golden record` and `llmc golden check`."""
+
+import json
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import click
 
+from llmc.cli.inputs import FORMATS, read_prompts
+from llmc.cli.options import PATH, choice, engine_argument
+from llmc.core.errors import CheckFailed, LlmcError
+from llmc.core.options import DTYPE_NAMES, LoadOptions
 
-@click.command()
+
+@click.group()
 def golden() -> None:
-    raise click.ClickException("Not implemented yet.")
+    """Check engines against a reference, layer by layer.
+
+    \b
+    Example:
+      llmc golden record checkpoint -o model.golden
+      llmc golden check engine model.golden
+    """
+
+
+@golden.command()
+@click.argument("model")
+@click.option("-o", "--out", type=PATH, required=True, metavar="GOLDEN", help="The file to write.")
+@click.option("--input", "input_path", metavar="FILE", help="Your own prompts, one a line; - is stdin.")
+@click.option("--input-format", type=choice(FORMATS), default="auto")
+@click.option("--max-tokens", type=int, default=8, help="Tokens to decode after each prompt.")
+@click.option("--dtype", type=choice(DTYPE_NAMES[1:]), default="float32", help="What the reference computes in.")
+@click.option("--device", help="cpu, cuda, cuda:N, or auto for all GPUs.  [default: cpu; an engine's own]")
+@click.option("--lora", metavar="ADAPTER", help="Apply a PEFT adapter: a folder or a hub id.")
+@click.option("--revision", help="A branch, tag or commit of a hub id.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own Python code as the reference.")
+@click.option("--reference-python", metavar="PYTHON", help="Run the reference in this Python, which needs no llmc.")
+def record(model: str, out: Path, input_path: str | None, input_format: str, max_tokens: int, **options: Any) -> None:
+    """Record what the reference implementation computes for MODEL, a checkpoint's folder or a hub id.
+
+    MODEL may also be an engine, which makes a baseline.
+
+    \b
+    Example:
+      llmc golden record HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.golden
+    """
+    from llmc.core.memory import format_bytes
+    from llmc.golden.golden_file import MAX_PROMPTS
+    from llmc.golden.record import record_file
+    from llmc.golden.reference import ReferenceOptions
+    from llmc.golden.render import describe_source
+
+    prompts = None
+    if input_path is not None:
+        prompts = {}
+        for line in islice(read_prompts(input_path, input_format), MAX_PROMPTS + 1):
+            name = f"Line {line.number} of {'standard input' if input_path == '-' else input_path}"
+            if line.error:
+                raise LlmcError(f"{name}: {line.error}")
+            prompts[name] = line.prompt
+    recorded = record_file(model, out, ReferenceOptions(**options), prompts, max_tokens)
+    size = format_bytes(out.expanduser().stat().st_size)
+    click.echo(f"Recorded {out}, {size}: {describe_source(recorded.source)}.", err=True)
+
+
+@golden.command()
+@engine_argument
+@click.argument("golden_path", metavar="GOLDEN", type=PATH)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw error by layer, as .png, .svg or .pdf.")
+@click.option("--tolerance-scale", type=float, default=1.0, help="Multiply the default tolerances.")
+@click.option("--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots.")
+@click.option("--device", help="cpu, cuda, cuda:N or a GPU's number.")
+@click.option("--max-batch-tokens", type=int, help="Tokens in one step; fewer take less memory.")
+def check(
+    folder: Path,
+    golden_path: Path,
+    as_json: bool,
+    junit: Path | None,
+    plot: Path | None,
+    tolerance_scale: float,
+    adapter: Path | None,
+    **load: Any,
+) -> None:
+    """Compare the engine in DIR with GOLDEN, and name the first layer that diverges. A failure exits with 1.
+
+    \b
+    Example:
+      llmc golden check engine smollm2.golden --junit golden.xml
+    """
+    from llmc.core.staging import staged_file
+    from llmc.golden import render
+    from llmc.golden.check import check as check_engine
+    from llmc.golden.golden_file import read_golden
+
+    files = [path.expanduser().resolve() for path in (golden_path, junit, plot) if path]
+    if len(set(files)) < len(files):
+        raise LlmcError("GOLDEN, --junit and --plot must be different files.")
+    expected, plot_format = read_golden(golden_path.expanduser()), render.plot_format(plot) if plot else ""
+    with ExitStack() as stack:
+        xml, image = (path and stack.enter_context(staged_file(path)) for path in (junit, plot))
+        report = check_engine(folder, expected, LoadOptions(**load), adapter, tolerance_scale)
+        if xml:
+            xml.write(render.junit(report))
+        if image:
+            image.write(render.plot(report, plot_format))
+    click.echo(json.dumps(report.as_json()) if as_json else f"{render.table(report)}\n{report.summary}")
+    if not report.passed:
+        raise CheckFailed(f"{folder} departs from {golden_path} at {report.failures[0].stage}.")

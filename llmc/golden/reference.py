@@ -1,0 +1,77 @@
+"""Runs the recorder, in this process or in another Python, and reads what it leaves."""
+
+import gc
+import json
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmc.core.errors import LlmcError, brief
+from llmc.core.extras import require
+from llmc.core.files import read_json
+from llmc.core.options import DTYPE_NAMES, check_choice
+from llmc.golden.case import Outputs
+
+_RECORDER = Path(__file__).with_name("recorder.py")
+OLD_CODE = (
+    "Code written for transformers 4 needs an environment that has it: "
+    "pip install torch transformers==4.44.2 einops there, and pass --reference-python ENV/bin/python."
+)
+
+
+@dataclass(frozen=True)
+class ReferenceOptions:
+    """Each is the flag of the same name in `llmc golden record`."""
+
+    dtype: str = "float32"
+    device: str | None = None
+    trust_remote_code: bool = False
+    reference_python: str | None = None
+    lora: str | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, DTYPE_NAMES[1:])
+
+
+def run_recorder(request: dict[str, Any], scratch: Path, python: str | None) -> dict[str, str]:
+    """Leaves the outputs in `scratch`, and returns the versions that computed them."""
+    (scratch / "request.json").write_text(json.dumps(request))
+    if python:
+        _run_elsewhere(python, scratch)
+    else:
+        for module in ("torch", "transformers", *(["peft"] if request["adapter"] else [])):
+            require(module, "golden", "Recording from a checkpoint")
+        from llmc.golden.recorder import record
+
+        record(scratch)
+        gc.collect()  # hooks hold the model in a cycle, and an engine may need its memory next
+    result = read_json(scratch / "result.json")
+    if "error" in result:
+        advice = OLD_CODE if request["kind"] == "remote-code" else "For a large model, see --dtype and --device."
+        raise LlmcError(f"The reference {request['class']} failed {result['error'].rstrip('.')}. {advice}")
+    return dict(result["versions"])
+
+
+def _run_elsewhere(python: str, scratch: Path) -> None:
+    try:
+        done = subprocess.run(
+            [Path(python).expanduser(), _RECORDER, scratch], stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+    except OSError as error:
+        raise LlmcError(f"Cannot run {python}: {error.strerror}. Give --reference-python ENV/bin/python.") from None
+    if not (scratch / "result.json").exists():
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = "it was killed, perhaps for memory" if done.returncode < 0 else brief(last, 200)
+        raise LlmcError(f"{python} did not finish the recording ({cause}). It needs torch and transformers.")
+
+
+def recorded_outputs(scratch: Path, count: int) -> Iterator[Outputs]:
+    for index in range(count):
+        with np.load(scratch / f"{index}.npz") as arrays:
+            parts = {name: arrays[name] for name in ("taps", "hidden", "logits", "scores")}
+            yield Outputs(arrays["continuation"].tolist(), **parts)

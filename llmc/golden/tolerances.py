@@ -1,0 +1,48 @@
+"""How far a correct engine may lie from a golden. `golden/calibrate.py` measures what these are set from."""
+
+import math
+from dataclasses import astuple, dataclass
+
+from llmc.golden.golden_file import Source
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    mean: float  # of the rows' relative errors
+    worst: float  # the largest of them
+    scale: float  # the mean relative difference in length, with its sign, so that noise cancels
+    kl: float  # the mean divergence of the next-token distributions, in nats
+
+
+TOLERANCES = {
+    "float32": Tolerance(2e-4, 1e-3, 1e-4, 1e-6),
+    "float16": Tolerance(2e-2, 5e-2, 5e-3, 1e-3),
+    "bfloat16": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "int8": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "fp8": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "int4": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "activations": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "cache": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+}
+
+
+def roundings(engine: Source, reference: Source) -> list[str]:
+    """Every rounding that sets the two apart. Weights that both took rounded, or rounded alike, do not."""
+    found = {engine.dtype, reference.dtype}
+    same_weights = (engine.quantization, engine.quantized_for) == (reference.quantization, reference.quantized_for)
+    for side in (engine, reference):
+        if side.quantization and not same_weights:
+            found.add(side.quantization)
+        if side.rounds_activations:
+            found.add("activations")
+        if side.rounds_cache:
+            found.add("cache")
+    return [name for name in TOLERANCES if name in found]
+
+
+def tolerance_for(names: list[str], factor: float = 1.0) -> Tolerance:
+    """Independent errors add in quadrature. A divergence is already the square of one."""
+    mean, worst, scale, kl = zip(*(astuple(TOLERANCES[name]) for name in names), strict=True)
+    return Tolerance(
+        factor * math.hypot(*mean), factor * math.hypot(*worst), factor * math.hypot(*scale), factor**2 * sum(kl)
+    )
