@@ -43,7 +43,7 @@ class Piece:
             graph.append(twin)
             copies.update(zip(node.outputs, outputs, strict=True))
         graph.outputs.extend(copy for value in self.outputs if (copy := copies[value]) is not None)
-        return graph
+        return graph.clone()  # only a graph's constructor reserves its inputs' names against new values
 
 
 def partition(graph: ir.Graph, host: Callable[[ir.Node], Hashable | None]) -> list[Piece | ir.Node]:

@@ -32,6 +32,8 @@ class Lowering:
 
     def _emit(self, op_type: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        while values and values[-1] is None:  # TensorRT's parser takes an empty name for a missing tensor
+            values.pop()
         self._emitted += 1
         name = f"{self.source.name}/{op_type}_{self._emitted}"
         node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=name)

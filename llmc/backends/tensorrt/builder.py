@@ -1,0 +1,96 @@
+"""Builds one strongly typed TensorRT engine from an ONNX file."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from rich.console import Console
+from rich.progress import Progress
+
+from llmc.backends.tensorrt.library import Library, recall, remember
+from llmc.core.errors import LlmcError
+from llmc.ops import Spec
+
+# For each symbolic size: the least, the one to tune for, and the most.
+Profile = Mapping[str, tuple[int, int, int]]
+
+
+def build_engine(
+    library: Library,
+    path: Path,
+    profiles: Sequence[Profile],
+    capabilities: Sequence[int],
+    taps: Collection[str],
+    tf32: bool,
+) -> bytes:
+    """The outputs named in `taps` become debug tensors, which cost nothing until they are asked for."""
+    trt = library.trt
+    builder = library.check(trt.Builder(library.logger), "start its builder")
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, library.logger)
+    if not parser.parse(path.read_bytes()):
+        library.logger.errors.clear()
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        faults = "; ".join(f"node {error.node_name()} ({error.node_operator()}): {error.desc()}" for error in errors)
+        raise LlmcError(f"{library} cannot parse {path.name} at {faults}. Upgrade it, or build with --target cuda.")
+    for tensor in [network.get_output(index) for index in range(network.num_outputs)]:
+        if tensor.name in taps:
+            network.unmark_output(tensor)
+            library.check(network.mark_debug(tensor), f"mark {tensor.name}")
+
+    config = builder.create_builder_config()
+    config.max_aux_streams = 0  # the layers are one chain, and further streams would only take scratch memory
+    if not tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    shapes = {str(value.name): Spec.of(value).shape for value in ir.load(path).graph.inputs}
+    for ranges in profiles:
+        profile = builder.create_optimization_profile()
+        for name, shape in shapes.items():
+            if any(size in ranges for size in shape):
+                profile.set_shape(name, *zip(*(ranges.get(size, (size,) * 3) for size in shape), strict=True))
+        config.add_optimization_profile(profile)
+
+    if library.rtx:
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it may allocate under CUDA graph capture
+        config.num_compute_capabilities = len(capabilities)
+        for index, capability in enumerate(capabilities):
+            library.check(config.set_compute_capability(trt.ComputeCapability(capability), index), "target that GPU")
+        return bytes(library.check(builder.build_serialized_network(network, config), f"build {path.name}"))
+    with timing_cache(library, config, f"timing-{library.version}-sm_{capabilities[0]}"), shown_progress(trt, config):
+        return bytes(library.check(builder.build_serialized_network(network, config), f"build {path.name}"))
+
+
+@contextmanager
+def timing_cache(library: Library, config: Any, name: str) -> Iterator[None]:
+    """Keep the timings of tactics between builds. A cache that is damaged, or is another GPU's, starts afresh."""
+    cache = config.create_timing_cache(recall(name))
+    if cache is None or not config.set_timing_cache(cache, False):
+        library.logger.errors.clear()
+        config.set_timing_cache(config.create_timing_cache(b""), False)
+    yield
+    remember(name, config.get_timing_cache().serialize())
+
+
+@contextmanager
+def shown_progress(trt: Any, config: Any) -> Iterator[None]:
+    """A bar for each of the builder's nested phases, on standard error when that is a terminal."""
+    console = Console(stderr=True)
+    bars = Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+    tasks = {}
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            tasks[phase] = bars.add_task(phase, total=steps)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            bars.update(tasks[phase], completed=step + 1)
+            return True
+
+        def phase_finish(self, phase: str) -> None:
+            bars.remove_task(tasks.pop(phase))
+
+    config.progress_monitor = Monitor()
+    with bars:
+        yield

@@ -1,0 +1,73 @@
+"""The build's last stage for the tensorrt target: cut each rank's graph, and build the pieces."""
+
+from pathlib import Path
+from typing import Any
+
+from llmc.backends.tensorrt.builder import Profile, build_engine
+from llmc.backends.tensorrt.cut import Host, cut
+from llmc.backends.tensorrt.library import choose_library, gpu_names
+from llmc.backends.tensorrt.steps import DECODE_ROWS
+from llmc.core.errors import warn
+from llmc.core.manifest import Manifest
+from llmc.plugins_trt.plugin import register_with
+
+# Engines size their scratch memory for the largest step, so these are the executor's defaults and no more.
+MAX_TOKENS = 8192
+MAX_SEQUENCES = 1024
+_MAX_POOL_BYTES = 512 << 30
+
+
+def compile_engines(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """Returns what a load must match, and the limits of a step."""
+    library, capabilities = choose_library(manifest.gpu_arch)
+    if "fp8" in (manifest.quantization, manifest.kv_dtype):
+        capabilities = [capability for capability in capabilities if capability >= 89] or capabilities
+    host = Host(plugins=not library.rtx, fp8=min(capabilities) >= 89)
+    if host.plugins:
+        register_with(library.trt)
+    if manifest.quantization == "fp8" and not host.fp8:
+        warn(f"TensorRT has no FP8 on {gpu_names(capabilities)}, so llmc's weight-only kernels run those products.")
+    elif manifest.quantization in ("int4", "int8"):
+        warn(
+            f"TensorRT may widen {manifest.quantization} weights at every step, which saves memory and no time. "
+            "--target cuda has kernels that read them as they are."
+        )
+
+    tokens = MAX_TOKENS if manifest.causal else max(MAX_TOKENS, manifest.max_seq_len)
+    ranges, tf32 = profiles(manifest, tokens), manifest.dtype != "float32"
+    built: dict[bytes, bytes] = {}  # the shards of a stage are often alike
+    count = 0
+    for rank in range(manifest.tp * manifest.pp):
+        rank_folder = manifest.rank_folder(folder, rank)
+        for binding in cut(rank_folder, manifest, host):
+            path = rank_folder / f"{binding.engine}.onnx"
+            if (model := path.read_bytes()) not in built:
+                built[model] = build_engine(library, path, ranges, capabilities, binding.taps, tf32)
+            path.with_suffix(".engine").write_bytes(built[model])
+            count += 1
+    return {
+        "library": library.name,
+        "version": library.version,
+        "gpus": gpu_names(capabilities),
+        "engines": count,
+        "max_batch_tokens": tokens,
+        "max_batch_size": MAX_SEQUENCES,
+    }
+
+
+def profiles(manifest: Manifest, tokens: int) -> list[Profile]:
+    """For decode, then for prefill."""
+    block_bytes = manifest.block_size * manifest.cache_bytes_per_token // (manifest.tp * manifest.pp)
+    blocks = min(_MAX_POOL_BYTES // max(block_bytes, 1), (1 << 31) // manifest.block_size)
+
+    def profile(tuned: int, most: int) -> Profile:
+        return {
+            "tokens": (1, tuned, most),
+            "hidden_count": (1, tuned, most),
+            "logit_count": (1, min(tuned, MAX_SEQUENCES // 2), min(most, MAX_SEQUENCES)),
+            "sequences": (1, 8, MAX_SEQUENCES),
+            "sequence_edges": (2, 9, MAX_SEQUENCES + 1),
+            "blocks": (1, 2, blocks),
+        }
+
+    return [profile(8, DECODE_ROWS), profile(2048, tokens)]

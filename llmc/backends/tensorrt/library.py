@@ -1,0 +1,153 @@
+"""TensorRT or TensorRT-RTX: which one builds an engine, and whether this machine can load it."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from llmc.core.errors import LlmcError
+from llmc.core.files import cache_folder
+from llmc.core.manifest import Manifest
+from llmc.core.options import check_choice
+
+# By the name of llmc's extra, in order of preference: the module, and the oldest version that will do.
+LIBRARIES = {"tensorrt": ("tensorrt", (10, 8)), "tensorrt-rtx": ("tensorrt_rtx", (1, 7))}
+_INSTALL = "pip install '.[{}]' in llmc's checkout"
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    trt: Any
+    logger: Any
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    @property
+    def version(self) -> str:
+        return str(self.trt.__version__)
+
+    @property
+    def rtx(self) -> bool:
+        return self.name == "tensorrt-rtx"
+
+    def check(self, result: Any, doing: str) -> Any:
+        """TensorRT fails by returning False or None, and logs why."""
+        if result is None or result is False:
+            logged = " ".join(self.logger.errors) or "It logged no reason."
+            self.logger.errors.clear()
+            raise LlmcError(f"{self} could not {doing}: {logged}")
+        return result
+
+
+@cache
+def installed(name: str) -> Library | None:
+    try:
+        trt: Any = import_module(LIBRARIES[name][0])
+    except (ImportError, OSError):
+        return None
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: deque[str] = deque(maxlen=4)
+
+        def log(self, severity: Any, message: str) -> None:
+            if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+                self.errors.append(message)
+
+    return Library(name, trt, Logger())
+
+
+def visible_gpu() -> int | None:
+    """The compute capability of the current GPU, as in 90."""
+    with suppress(ImportError):
+        import torch
+
+        if torch.cuda.is_available():
+            major, minor = torch.cuda.get_device_capability()
+            return int(10 * major + minor)
+    return None
+
+
+def gpu_names(capabilities: list[int]) -> str:
+    return ", ".join(f"sm_{capability}" for capability in capabilities)
+
+
+def choose_library(gpu_arch: str | None) -> tuple[Library, list[int]]:
+    """The first library that can build for `gpu_arch` here, and the compute capabilities it will build for."""
+    wanted = int(gpu_arch.removeprefix("sm_")) if gpu_arch else None
+    only = os.environ.get("LLMC_TENSORRT") or None
+    check_choice("LLMC_TENSORRT", only, (None, *LIBRARIES))
+    reasons = []
+    for name in [only] if only else LIBRARIES:
+        library, oldest = installed(name), LIBRARIES[name][1]
+        if library is None:
+            reasons.append(f"{name} is not installed; that is llmc's `{name}` extra: {_INSTALL.format(name)}.")
+        elif tuple(map(int, library.version.split(".")[:2])) < oldest:
+            reasons.append(f"{library} is older than {oldest[0]}.{oldest[1]}: {_INSTALL.format(name)}.")
+        elif library.rtx:
+            known = library.trt.ComputeCapability.__members__
+            able = sorted(int(known[key]) for key in known if key.startswith("SM") and int(known[key]) >= 80)
+            if wanted is None or wanted in able:
+                return library, [wanted] if wanted else able
+            reasons.append(f"{library} builds for {gpu_names(able)}, not {gpu_arch}.")
+        else:
+            here = visible_gpu()
+            if here and wanted in (None, here):
+                return library, [here]
+            reasons.append(
+                f"{library} builds only for the GPU it runs on, which is {f'sm_{here}' if here else 'none'}."
+            )
+    raise LlmcError(f"No TensorRT can build this engine here. {' '.join(reasons)} --target cuda needs no TensorRT.")
+
+
+def matching_library(folder: Path, manifest: Manifest, capability: int | None) -> Library:
+    """The library that built the engine in `folder`. `capability` is the GPU's, or None under the interpreter."""
+    name, version, gpus = (manifest.backend[key] for key in ("library", "version", "gpus"))
+    library = installed(name)
+    here = {"gpu_arch": f"sm_{capability}"} if capability else {}
+    rebuild = manifest.rebuild_command(folder, **here)
+    if library is None or library.version != version:
+        others = [str(other) for other in ([library] if library else map(installed, LIBRARIES)) if other]
+        has = " and ".join(others) or "no TensorRT"
+        raise LlmcError(
+            f"This engine was built with {name} {version}, and this machine has {has}. "
+            f"Install llmc's `{name}` extra at that version (pip install {name}=={version}), "
+            f"or run: {rebuild}"
+        )
+    if capability is None:
+        raise LlmcError(
+            f"This engine is for a GPU ({gpus}), and TensorRT cannot run under Triton's interpreter. Unset "
+            f"TRITON_INTERPRET, or run: {manifest.rebuild_command(folder, target='cpu', dtype=None, gpu_arch=None)}"
+        )
+    if f"sm_{capability}" not in gpus.split(", "):
+        raise LlmcError(
+            f"This engine was built with {library} for {gpus}, and this GPU is sm_{capability}. Run: {rebuild}"
+        )
+    return library
+
+
+def recall(name: str) -> bytes:
+    """What `remember` stored, or nothing."""
+    try:
+        return (cache_folder() / "tensorrt" / name).read_bytes()
+    except OSError:
+        return b""
+
+
+def remember(name: str, data: Any) -> None:
+    """Keep something that can be made again. A read-only home costs only that work."""
+    path = cache_folder() / "tensorrt" / name
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{name}.{os.getpid()}")
+        partial.write_bytes(data)
+        partial.replace(path)

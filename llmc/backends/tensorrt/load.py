@@ -1,0 +1,71 @@
+"""Loads one rank of a tensorrt engine, which must prove itself the first time."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from llmc.backends.cuda.gpu import Gpu
+from llmc.backends.cuda.model import Model
+from llmc.backends.cuda.weights import load_weights
+from llmc.backends.tensorrt.library import matching_library, recall, remember, visible_gpu
+from llmc.backends.tensorrt.proof import disagreement, trial
+from llmc.backends.tensorrt.runner import EngineRunner
+from llmc.backends.tensorrt.steps import Runner, load_steps, sign_bits
+from llmc.core.errors import LlmcError
+from llmc.core.graph import expose_taps
+from llmc.core.graph_files import load_graph
+from llmc.core.manifest import Manifest
+from llmc.core.options import LoadOptions
+from llmc.core.version import VERSION
+from llmc.plugins_trt.plugin import register_with
+
+
+def load(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Model:
+    for name in ("max_batch_tokens", "max_batch_size"):
+        if (getattr(options, name) or 0) > manifest.backend[name]:
+            raise LlmcError(
+                f"TensorRT engines take a `{name}` of up to {manifest.backend[name]}, not {getattr(options, name)}. "
+                "Lower it, or build with --target cuda."
+            )
+    runner = cache(open_runners(folder, manifest, gpu))
+    graph, reference = load_steps(folder, runner, options.taps), load_graph(folder)
+    weights = load_weights(reference, folder, gpu)
+    if options.taps:
+        expose_taps(reference)
+
+    record = _proof_record(folder, manifest, options, gpu)
+    expected = None if recall(record) else trial(reference, weights, manifest, gpu)
+    for name, bits in sign_bits(graph).items():  # from here on only TensorRT can read these
+        weights[name].bitwise_xor_(bits)
+    if expected is not None:
+        actual = trial(load_steps(folder, runner, options.taps), weights, manifest, gpu)
+        if fault := disagreement(actual, expected, manifest):
+            raise LlmcError(
+                f"The TensorRT engines in {folder} disagree with llmc's kernels on the same weights, so they will "
+                f"not serve: {fault}. Run: {manifest.rebuild_command(_engine_folder(folder, manifest), target='cuda')}"
+            )
+        remember(record, b"passed")
+    return Model(weights, graph)
+
+
+def open_runners(folder: Path, manifest: Manifest, gpu: Gpu) -> Callable[[str], Runner]:
+    library = matching_library(_engine_folder(folder, manifest), manifest, visible_gpu() if gpu.real else None)
+    if not library.rtx:
+        register_with(library.trt)
+    return lambda stem: EngineRunner(library, folder / f"{stem}.engine")
+
+
+def _engine_folder(rank_folder: Path, manifest: Manifest) -> Path:
+    return rank_folder if manifest.rank_folder(rank_folder, 0) == rank_folder else rank_folder.parent
+
+
+def _proof_record(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> str:
+    """A proof holds for these very files on this kind of GPU. TensorRT's version is fixed by the files."""
+    rank = str(folder.relative_to(_engine_folder(folder, manifest)))
+    device = torch.cuda.get_device_name() if gpu.real else "interpreter"
+    key = [manifest.files, rank, options.taps, device, VERSION, torch.__version__]
+    return f"proof-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"

@@ -1,0 +1,111 @@
+"""`steps.onnx`: a rank's graph with an Engine node in the place of each piece. It is what the executor runs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import onnx_ir as ir
+
+from llmc.core.graph import DOMAIN, expose_taps, replace
+from llmc.core.graph_files import as_model
+from llmc.ops import Op, Spec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+STEPS_FILE = "steps.onnx"
+# Steps with no more rows than this run in an engine's first optimisation profile, and others in its second.
+DECODE_ROWS = 256
+
+
+class Runner(Protocol):
+    """A loaded engine. Tensors go by their names in it."""
+
+    scratch_bytes: int
+
+    def run(
+        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], taps: Mapping[str, Tensor], scratch: Tensor
+    ) -> None:
+        """Queue the engine on torch's current stream. `taps` are to receive copies of its debug tensors."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An Engine node's attribute: the engine's own names for the node's inputs, then its outputs, then its taps."""
+
+    engine: str  # the stem of its .onnx and .engine files
+    inputs: list[str]
+    outputs: list[str]
+    taps: list[str]  # debug tensors, which are copied out for golden checks alone
+    in_place: list[tuple[int, int]]  # an output, and the input whose memory it is
+
+
+@dataclass(frozen=True)
+class Engine(Op):
+    binding: Binding
+    runner: Runner
+
+    @property
+    def in_place(self) -> dict[int, int]:  # type: ignore[override]
+        return dict(self.binding.in_place)
+
+    def scratch_bytes(self, *inputs: Spec) -> int:
+        return self.runner.scratch_bytes
+
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor) -> None:
+        names, count = self.binding, len(self.binding.outputs)
+        self.runner.run(
+            dict(zip(names.inputs, inputs, strict=True)),
+            dict(zip(names.outputs, outputs[:count], strict=True)),
+            dict(zip(names.taps, outputs[count:], strict=False)),
+            scratch,
+        )
+
+
+@dataclass(frozen=True)
+class Contiguous(Op):
+    """TensorRT takes no strides, and the executor keeps the block table column by column."""
+
+    def infer(self, x: Spec) -> list[Spec]:
+        return [x]
+
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, x: Tensor) -> None:
+        outputs[0].copy_(x)
+
+
+def put_engine(binding: Binding, inputs: Sequence[Any], outputs: Sequence[ir.Value], before: ir.Node) -> ir.Node:
+    """Add an Engine node that takes over `outputs`."""
+    made = [ir.val(None, value.dtype, value.shape) for value in outputs]
+    node = ir.node("Engine", inputs, {"binding": json.dumps(vars(binding))}, domain=DOMAIN, outputs=made)
+    before.prepend(node)
+    replace(outputs, made)
+    return node
+
+
+def save_steps(graph: ir.Graph, folder: Path, sign_bits: dict[str, int]) -> None:
+    """`sign_bits` holds, for each weight that engines read as signed codes, what to XOR its bytes with."""
+    graph.metadata_props["sign_bits"] = json.dumps(sign_bits)
+    ir.save(as_model(graph), folder / STEPS_FILE)
+
+
+def sign_bits(graph: ir.Graph) -> dict[str, int]:
+    bits: dict[str, int] = json.loads(graph.metadata_props["sign_bits"])
+    return bits
+
+
+def load_steps(folder: Path, runner: Callable[[str], Runner], taps: bool) -> ir.Graph:
+    """`runner` loads an engine by its stem."""
+    graph = ir.load(folder / STEPS_FILE).graph
+    for node in [node for node in graph if node.op_type == "Engine"]:
+        binding = Binding(**json.loads(node.attributes["binding"].as_string()))
+        if binding.taps and not taps:  # an output would be given memory
+            full, node = node, put_engine(binding, node.inputs, node.outputs[: len(binding.outputs)], node)
+            graph.remove(full, safe=True)
+        node.meta["op"] = Engine(binding, runner(binding.engine))
+    if taps:
+        expose_taps(graph)
+    return graph

@@ -1,0 +1,143 @@
+"""The IPluginV3 adapter: an op's shape rule, scratch size and launch, under the names that TensorRT calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from onnx_ir import DataType
+
+from llmc.core.errors import LlmcError
+from llmc.ops import AddNorm, Attention, Norm, Op, PagedAttention, Spec
+from llmc.plugins_trt.schema import NAMESPACE, PLUGIN_OPS, VERSION, attributes, plugin_field, plugin_name, read_op
+
+_DTYPES = {
+    "FLOAT": DataType.FLOAT,
+    "HALF": DataType.FLOAT16,
+    "BF16": DataType.BFLOAT16,
+    "FP8": DataType.FLOAT8E4M3FN,
+    "INT32": DataType.INT32,
+}
+# The type of each input. `x` is the model's, which the first input sets, and a cache is that or FP8.
+_INPUTS: dict[type[Op], tuple[str, ...]] = {
+    PagedAttention: ("x", "x", "x", "FLOAT", "cache", "INT32", "INT32", "INT32", "INT32"),
+    Attention: ("x", "x", "x", "FLOAT", "INT32"),
+    AddNorm: ("x", "x", "FLOAT", "FLOAT"),
+    Norm: ("x", "FLOAT", "FLOAT"),
+}
+
+
+class Adapter:
+    """Everything of a plugin but its base classes, which exist only once a TensorRT is imported.
+
+    The cache is written in place through its input. No aliasing is declared, since TensorRT may then copy the
+    pool in every layer: bind the updated cache to the same address.
+    """
+
+    trt: Any
+
+    def __init__(self, op: Op) -> None:
+        for base in type(self).__bases__[1:]:
+            base.__init__(self)  # type: ignore[misc]
+        self.op = op
+        self.plugin_name, self.plugin_namespace, self.plugin_version = plugin_name(type(op)), NAMESPACE, VERSION
+        # Every output has the type and shape of one input. The shape rule tells which, from numbered stand-ins.
+        numbered = [Spec((index,), DataType.FLOAT) for index in range(len(_INPUTS[type(op)]))]
+        self._like = [spec.shape[0] for spec in op.infer(*numbered)]
+        self.num_outputs = len(self._like)
+        # TensorRT keeps only pointers into these.
+        self._fields = [plugin_field(self.trt, field, getattr(op, field.name)) for field in attributes(type(op))]
+        self._collection = self.trt.PluginFieldCollection(self._fields)
+
+    def get_capability_interface(self, capability: Any) -> Adapter:
+        return self
+
+    def clone(self) -> Adapter:
+        return type(self)(self.op)
+
+    def attach_to_context(self, context: Any) -> Adapter:
+        return self.clone()
+
+    def get_fields_to_serialize(self) -> Any:
+        return self._collection
+
+    def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
+        return [input_types[index] for index in self._like]
+
+    def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any) -> list[Any]:
+        return [inputs[index] for index in self._like]
+
+    def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
+        """Only the entries up to `pos` are valid."""
+        desc, x = in_out[pos].desc, in_out[0].desc.type.name
+        if pos >= num_inputs:
+            allowed = [in_out[self._like[pos - num_inputs]].desc.type.name]
+        elif pos == 0:
+            allowed = ["FLOAT", "HALF", "BF16"]
+        else:
+            role = _INPUTS[type(self.op)][pos]
+            allowed = {"x": [x], "cache": [x, "FP8"]}.get(role, [role])
+        return bool(desc.format == self.trt.TensorFormat.LINEAR and desc.type.name in allowed)
+
+    def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Nothing is prepared ahead: kernels are compiled at their first launch."""
+
+    def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """`enqueue` reads the shapes afresh."""
+
+    def set_tactic(self, tactic: int) -> None:
+        """There is only one."""
+
+    def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+        return self.op.scratch_bytes(*(Spec(tuple(x.max), _DTYPES[x.desc.type.name]) for x in inputs))
+
+    def enqueue(
+        self,
+        input_desc: Sequence[Any],
+        output_desc: Sequence[Any],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        workspace: int,
+        stream: int,
+    ) -> None:
+        from llmc.ops.device import TORCH_DTYPES
+        from llmc.plugins_trt.pointers import on_stream, tensor_at
+
+        def view(pointer: int, spec: Spec) -> Any:
+            return tensor_at(pointer, TORCH_DTYPES[spec.dtype], spec.shape)
+
+        specs = [Spec(tuple(desc.dims), _DTYPES[desc.type.name]) for desc in input_desc]
+        if not specs[0].shape[0]:
+            return
+        scratch = view(workspace, Spec((self.op.scratch_bytes(*specs),), DataType.UINT8))
+        results = [view(pointer, specs[index]) for pointer, index in zip(outputs, self._like, strict=True)]
+        with on_stream(stream):
+            self.op.launch(results, scratch, *map(view, inputs, specs))
+
+
+@cache
+def creators(trt: Any) -> list[Any]:
+    """One for each op. The cache also keeps them alive, which the registry does not."""
+    bases = (Adapter, trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
+    plugin = type("Plugin", bases, {"trt": trt})
+
+    class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
+        def __init__(self, kind: type[Op]) -> None:
+            trt.IPluginCreatorV3One.__init__(self)
+            self.kind = kind
+            self.name, self.plugin_namespace, self.plugin_version = plugin_name(kind), NAMESPACE, VERSION
+            self._fields = [plugin_field(trt, field, 0) for field in attributes(kind)]
+            self._collection = self.field_names = trt.PluginFieldCollection(self._fields)
+
+        def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
+            return plugin(read_op(self.kind, fields))
+
+    return [Creator(kind) for kind in PLUGIN_OPS]
+
+
+@cache
+def register_with(trt: Any) -> None:
+    for creator in creators(trt):
+        if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
+            raise LlmcError(f"TensorRT refused the plugin {creator.name}: another of that name is registered.")
