@@ -1,4 +1,4 @@
-"""From a checkpoint to each rank's graph and the manifest, without reading a weight."""
+"""From a checkpoint to each rank's graph and the manifest, whose weights are still recipes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from llmc.convert import settings
+from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.tables import settle_tables
 from llmc.core.adapter import Adapter
 from llmc.core.graph import cache_bytes_per_token
 from llmc.core.manifest import Manifest
@@ -36,6 +38,8 @@ def plan(
     cache_scales: dict[str, tuple[float, float]] | None = None,
 ) -> Plan:
     options, architecture = settings.resolve(given, config), find_architecture(config)
+    if isinstance(source, Checkpoint):
+        architecture = settle_tables(architecture, source)
     family, body = architecture.family, architecture.config
     max_seq_len = options.max_seq_len or body.context
     block_size = settings.block_size(options.target, max_seq_len)
@@ -63,7 +67,7 @@ def plan(
         classifier=traced.classifier,
         quantization=max(formats, key=formats.count, default=None),
         rounds_activations=any(matrix.round_input for matrix in matrices),
-        kv_dtype="fp8" if options.kv_dtype == "fp8" else options.dtype,
+        kv_dtype="fp8" if options.kv_dtype == "fp8" and traced.causal else options.dtype,
         adapter_slots=options.adapter_slots,
         adapter_rank=options.adapter_rank if options.adapter_slots else 0,
         adapter_modules=modules if options.adapter_slots else {},
@@ -73,4 +77,6 @@ def plan(
         source=model,
         options=given.given(),
     )
-    return Plan(manifest, graphs, (*family.unused, f"{family.language_head}.weight"))
+    # A tied head's copy, or a language head that this form of the model does not have.
+    spare_head = f"{family.language_head}." + ("weight" if architecture.head == "language" else "")
+    return Plan(manifest, graphs, (*family.unused, spare_head))

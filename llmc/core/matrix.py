@@ -46,7 +46,6 @@ class Matrix:
     zero: Weight | None = None
     order: Array | None = None
     round_input: bool = False  # whether a product may round its input to 8 bits
-    input_scale: float = 0.0  # a calibrated FP8 scale for that, or 0
 
     @staticmethod
     def of(module: str, data: Weight) -> Matrix:
@@ -168,7 +167,6 @@ def join(parts: Sequence[Matrix]) -> Matrix:
         origins=tuple(origin for part in parts for origin in part.origins),
         scale=first.scale and concat([part.scale for part in parts if part.scale]),
         zero=first.zero and concat([part.zero for part in parts if part.zero]),
-        input_scale=max(part.input_scale for part in parts),
     )
 
 

@@ -89,13 +89,18 @@ def _round_integers(block: Array, format: str, scale_type: np.dtype, positive: b
 
 
 def _best_int4_step(groups: Array) -> Array:
-    """For groups with a peak of 1: round them on a few grids, fit each grid's step, and keep the least error."""
-    best_step = np.full(groups.shape[1], 1 / 8, np.float32)
-    best_gain, codes = np.zeros_like(best_step), np.empty_like(groups)
+    """For groups with a peak of 1: round them on a few grids, fit each grid's step, and keep the least error.
+
+    A weight's error counts in proportion to its size. Plain least squares clips the outliers that matter most,
+    and on SmolLM2 did worse than no search at all.
+    """
+    importance = np.abs(groups)
+    weighted, codes = importance * groups, np.empty_like(groups)
+    best_step, best_gain = np.full(groups.shape[1], 1 / 8, np.float32), np.zeros(groups.shape[1], np.float32)
     for peak in _INT4_PEAKS:
         np.rint(np.multiply(groups, np.float32(peak), out=codes), out=codes).clip(-8, 7, out=codes)
-        overlap = np.einsum("ij,ij->j", codes, groups)
-        step = overlap / np.maximum(np.einsum("ij,ij->j", codes, codes), np.float32(1))
+        overlap = np.einsum("ij,ij->j", codes, weighted)
+        step = overlap / np.maximum(np.einsum("ij,ij->j", np.square(codes, out=codes), importance), np.float32(1))
         gain = overlap * step  # what the fit takes off the squared error
         best_step, best_gain = np.where(gain > best_gain, step, best_step), np.maximum(gain, best_gain)
     return best_step

@@ -33,20 +33,20 @@ class Fp8Checkpoint(Checkpoint):
         if data.dtype != FLOAT8:
             return super().matrix(module, shape)
         scales = self._scales(self._named(module, _WEIGHT_SCALES) or f"{module}.weight_scale", shape[0])
-        calibrated = self._named(module, _INPUT_SCALES)
+        if calibrated := self._named(module, _INPUT_SCALES):
+            self._scales(calibrated)  # unused: a product that rounds its input measures each token, and never clips
         return replace(
             Matrix.of(module, data),
             format="fp8",
             scale=Weight.of(np.broadcast_to(scales.reshape(-1, 1), (shape[0], 1))),
             round_input=self.scheme.round_input,
-            input_scale=self._scalar(calibrated) if calibrated else 0.0,
         )
 
     def cache_scales(self) -> dict[str, tuple[float, float]]:
         found: dict[str, dict[str, float]] = {}
         for name in self.tensors:
             if match := next(filter(None, (pattern.fullmatch(name) for pattern in _CACHE_SCALES)), None):
-                scale = self._scalar(name)
+                scale = float(self._scales(name).item())
                 # Queries and probabilities are never rounded, so their scales have no use.
                 for half in match["kind"] if match["kind"] in ("k", "v", "kv") else "":
                     if found.setdefault(match["module"], {}).setdefault(half, scale) != scale:
@@ -69,8 +69,3 @@ class Fp8Checkpoint(Checkpoint):
         if not (np.isfinite(scales) & (scales >= 0)).all():
             raise LlmcError(f"Tensor {name} in {self.where} holds a scale that is negative or not finite.")
         return scales
-
-    def _scalar(self, name: str) -> float:
-        if (scale := float(self._scales(name).item())) == 0:
-            raise LlmcError(f"Tensor {name} in {self.where} is a scale of zero. Calibrate the checkpoint again.")
-        return scale

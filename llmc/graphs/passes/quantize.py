@@ -14,6 +14,7 @@ from llmc.graphs.projection import Projection, projections, reproject
 
 # An output head below this share of the weights costs too little time to be worth its error.
 LARGE_HEAD = 0.05
+_FP8_TARGETS = ("cuda", "tensorrt")
 
 
 def quantize(graph: ir.Graph, options: BuildOptions) -> None:
@@ -21,10 +22,13 @@ def quantize(graph: ir.Graph, options: BuildOptions) -> None:
     tables = [(node, projection) for node, projection in projections(graph) if node.op_type == "Embed"]
     _check_conversion({projection.matrix.format for _, projection in linears} - {"dense"}, options.quantize)
     total = sum(projection.matrix.outputs * projection.matrix.inputs for _, projection in linears)
+    # A table cannot be FP8, so a tied head would be a second copy: only worth it where FP8 is faster.
+    slow_fp8 = options.quantize == "fp8" and options.target not in _FP8_TARGETS
+    kept = {table.matrix.name for _, table in tables} if slow_fp8 else set()
     results: dict[str, Matrix] = {}
     for node, projection in linears:
         matrix = projection.matrix
-        if options.quantize and _is_covered(projection, total, options.quantize):
+        if options.quantize and matrix.name not in kept and _is_covered(projection, total, options.quantize):
             dense = matrix.widened(DTYPES[options.dtype])
             matrix = rounded(dense, options.quantize, positive_scales=options.target == "tensorrt")
         if matrix.format != "dense":
@@ -62,13 +66,13 @@ def _rounds_input(matrix: Matrix, options: BuildOptions) -> bool:
 
 
 def _has_fp8_products(options: BuildOptions) -> bool:
-    return options.target in ("cuda", "tensorrt") and (options.capability or 89) >= 89
+    return options.target in _FP8_TARGETS and (options.capability or 89) >= 89
 
 
 def _explain_missing_kernel(formats: set[str], options: BuildOptions) -> None:
-    if "fp8" not in formats or _has_fp8_products(options):
+    if "fp8" not in formats or _has_fp8_products(options) or options.target == "tensorrt":  # which speaks for itself
         return
-    if options.target in ("cuda", "tensorrt"):
+    if options.target == "cuda":
         warn(
             f"{options.gpu_arch} has no FP8 tensor cores, which start at sm_89. The weights stay FP8 and are widened "
             f"to {options.dtype} for each product, so decoding gains and prefill does not."

@@ -35,7 +35,9 @@ def product(
     if order is not None:
         x = b.Gather(x, order, axis=1)
     if op.format == "fp8":
-        widened = b.DequantizeLinear(data, b.Reshape(scale, [-1]), axis=0)
+        # A factor of 1 that waits for `x`. Without it ONNX Runtime widens every matrix first, and holds them all.
+        one = b.cast(b.Min(b.Size(x), 1), DataType.FLOAT)
+        widened = b.DequantizeLinear(data, b.Mul(b.Reshape(scale, [-1]), one), axis=0)
         return b.Gemm(x, b.cast(widened, dtype), bias, transB=1)
     bits = BITS[op.format]
     outputs, groups = Spec.of(scale).shape

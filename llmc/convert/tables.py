@@ -1,0 +1,53 @@
+"""A checkpoint's embedding table and language head, which may be one tensor."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from llmc.convert.checkpoint import Checkpoint
+from llmc.core.errors import LlmcError, warn
+from llmc.core.weights import FLOAT8, Weight
+from llmc.graphs.config import Config
+from llmc.graphs.models import Architecture
+
+
+def table_names(architecture: Architecture, tensors: dict[str, Weight]) -> tuple[str, str]:
+    """The names of the table's weight and the head's."""
+    family = architecture.family
+    places = [f"{prefix}.{family.embedding}.weight".lstrip(".") for prefix in family.prefixes]
+    return next((name for name in places if name in tensors), places[0]), f"{family.language_head}.weight"
+
+
+def is_tied(architecture: Architecture, tensors: dict[str, Weight]) -> bool:
+    """Whatever the config says, transformers leaves a stored head that differs from the table untied."""
+    table, head = table_names(architecture, tensors)
+    if not architecture.config.flag("tie_word_embeddings") or _packed(head) in tensors:
+        return False
+    return head not in tensors or table not in tensors or equal(tensors[table], tensors[head])
+
+
+def equal(first: Weight, second: Weight) -> bool:
+    if first is second or first.shape != second.shape:
+        return first is second
+    first, second = first.astype(np.float32), second.astype(np.float32)
+    return all(np.array_equal(first.rows(*run), second.rows(*run)) for run in first.runs())
+
+
+def settle_tables(architecture: Architecture, checkpoint: Checkpoint) -> Architecture:
+    """The architecture with its head tied only if the tensors bear that out."""
+    tensors, config = checkpoint.tensors, architecture.config
+    table, head = table_names(architecture, tensors)
+    if _packed(table) in tensors or (table in tensors and tensors[table].dtype == FLOAT8):
+        raise LlmcError(f"{checkpoint.where} has a quantised {table}; llmc needs the embedding table unquantised.")
+    if architecture.head != "language" or not config.flag("tie_word_embeddings") or is_tied(architecture, tensors):
+        return architecture
+    warn(
+        f"`tie_word_embeddings` is on in {config.where}, but the checkpoint's {head} differs from {table}. "
+        "As in transformers 5, each keeps its own values. Turn the option off to silence this."
+    )
+    untied = Config({**config.values, "tie_word_embeddings": False}, config.where, config.path)
+    return replace(architecture, config=untied)
+
+
+def _packed(weight: str) -> str:
+    return weight.removesuffix("weight") + "qweight"
