@@ -1,0 +1,48 @@
+"""One server for most tests. It starts empty, and each test loads the models that it needs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import llmc
+from tests.support import commands
+from tests.support.server import running_server, write_text_checkpoint
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def server(repository):
+    with running_server(repository, "--model-control-mode=explicit", "--disable-auto-complete-config") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def serve(server, repository):
+    """`serve(engine, name, *options)` exports an engine and loads its models."""
+
+    def export_and_load(engine, name, *options):
+        done = commands.llmc("triton", engine, "-o", repository, "--name", name, "--threads", 1, *options)
+        assert done.status == 0, done.err
+        models = [path.name for pattern in (name, f"{name}_*") for path in repository.glob(pattern)]
+        with ThreadPoolExecutor(len(models)) as pool:
+            list(pool.map(server.client.load_model, models))
+
+    return export_and_load
+
+
+@pytest.fixture(scope="session")
+def text_checkpoint(tmp_path_factory):
+    """Its context is long, so that a request can be kept running."""
+    return write_text_checkpoint(tmp_path_factory.mktemp("text"), max_position_embeddings=1 << 17)
+
+
+@pytest.fixture(scope="session")
+def chat(serve, built, text_checkpoint):
+    """The engine that is served as `chat`, open in this process too."""
+    serve(built(text_checkpoint), "chat", "--max-batch-size", 32)
+    with llmc.load(built(text_checkpoint), kv_cache_tokens=1024, threads=1) as engine:
+        yield engine

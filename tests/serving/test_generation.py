@@ -1,0 +1,135 @@
+import json
+
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.support.server import wait_until
+
+PROMPT = "the quick café 🦊"
+EXTRAS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens", "output_ids")
+EVERYTHING = {f"return_{name}": True for name in EXTRAS}
+ENDLESS = {"text_input": PROMPT, "sampling_parameters": {"max_tokens": None, "ignore_eos": True}}
+
+
+def test_a_whole_reply_repeats_the_prompt_unless_told_not_to(server, chat):
+    (alone,) = chat.generate(PROMPT, max_tokens=12)
+    request = {"text_input": PROMPT, "sampling_parameters": {"max_tokens": 12}}
+    assert server.generate("chat", **request) == [{"text_output": [PROMPT + alone.text]}]
+    assert server.generate("chat", **request, exclude_input_in_output=True) == [{"text_output": [alone.text]}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_output_of_several_samples(server, chat, stream):
+    params = {"max_tokens": 20, "n": 3, "temperature": 0.9, "seed": 4, "logprobs": 3, "stop": ["e"]}
+    expected = chat.generate(PROMPT, **params)
+    assert len({len(completion.token_ids) for completion in expected}) > 1
+    request = {"text_input": PROMPT, "sampling_parameters": params, "exclude_input_in_output": True}
+    responses = server.generate("chat", **request, stream=stream, **EVERYTHING)
+    assert responses[-1]["num_input_tokens"].tolist() == [len(chat.hidden(PROMPT))]
+    assert all("None" in response["finish_reason"] for response in responses[:-1])
+    for sample, alone in enumerate(expected):
+        assert "".join(response["text_output"][sample] for response in responses) == alone.text
+        assert [token for r in responses for token in r["output_ids"][sample] if token >= 0] == alone.token_ids
+        assert sum(response["num_output_tokens"][sample] for response in responses) == len(alone.token_ids)
+        assert responses[-1]["finish_reason"][sample] == alone.finish_reason
+        total = sum(entry[token] for entry, token in zip(alone.logprobs, alone.token_ids, strict=True))
+        assert responses[-1]["cumulative_logprob"][sample] == pytest.approx(total, abs=1e-3)
+        entries = [entry for response in responses for entry in json.loads(response["logprobs"][sample])]
+        for entry, wanted in zip(entries, alone.logprobs, strict=True):
+            assert {int(token): about["logprob"] for token, about in entry.items()} == pytest.approx(wanted, abs=2e-4)
+            by_chance = sorted(entry.values(), key=lambda about: -about["logprob"])
+            assert [about["rank"] for about in by_chance] == [1, 2, 3, None][: len(entry)]
+            assert all(isinstance(about["decoded_token"], str) for about in by_chance)
+
+
+def test_the_sum_of_logprobs_needs_no_parameter(server, chat):
+    (alone,) = chat.generate(PROMPT, max_tokens=3, logprobs=0)
+    (response,) = server.generate("chat", {"max_tokens": 3}, text_input=PROMPT, **EVERYTHING)
+    assert response["cumulative_logprob"][0] == pytest.approx(sum(sum(e.values()) for e in alone.logprobs), abs=1e-3)
+    assert response["logprobs"] == ["null"]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        ("messages", [{"role": "user", "content": PROMPT}]),
+        ("input_ids", [1, 40, 300]),
+        ("input_embeds", np.random.RandomState(0).randn(5, 64).astype(np.float32)),
+    ],
+)
+def test_other_kinds_of_prompt(server, chat, name, prompt):
+    (alone,) = chat.generate([prompt], max_tokens=8)
+    (response,) = server.generate("chat", {"max_tokens": 8}, **{name: prompt}, return_output_ids=True)
+    assert (response["text_output"], response["output_ids"].tolist()) == ([alone.text], [alone.token_ids])
+
+
+def test_http_as_the_vllm_backend_is_called(server, chat):
+    (alone,) = chat.generate(PROMPT, max_tokens=30, temperature=0.7, top_p=0.95, seed=1)
+    params = {"max_tokens": 30, "temperature": 0.7, "top_p": "0.95", "seed": 1, "best_of": 1}
+    status, reply = server.http(
+        "models/chat/generate", {"text_input": PROMPT, "parameters": {"stream": False, **params}}
+    )
+    assert (status, reply) == (200, {"model_name": "chat", "model_version": "1", "text_output": PROMPT + alone.text})
+    body = {"text_input": PROMPT, "stream": True, "sampling_parameters": json.dumps(params)}
+    with server.open("models/chat/generate_stream", body) as events:
+        pieces = [json.loads(line.removeprefix(b"data: "))["text_output"] for line in events if line.strip()]
+    assert "".join(pieces) == alone.text
+
+
+BAD = [
+    ({"stream": True}, "exactly one of text_input"),
+    ({"text_input": "a", "input_ids": [3]}, "text_input and input_ids"),
+    ({"text_input": b"a\xff"}, "UTF-8 at byte 1"),
+    ({"input_ids": [-1]}, "vocabulary"),
+    ({"input_ids": np.zeros(0, np.int32)}, "empty"),
+    ({"input_embeds": np.full((1, 64), np.nan)}, "NaN"),
+    ({"messages": "[1, 2]"}, "JSON list like"),
+    ({"messages": [{"role": "user"}]}, "content"),
+    ({"messages": '[{"role": "user", "content": "\\ud800"}]'}, "surrogate"),
+    ({"text_input": "a", "sampling_parameters": "[]"}, "JSON object"),
+    ({"text_input": "a", "sampling_parameters": "[" * 100_000}, "not valid JSON"),
+    ({"text_input": "a", "sampling_parameters": {"top_p": "2"}}, "`top_p`"),
+    ({"text_input": "a", "sampling_parameters": {"lora_name": "sql"}}, "No adapter 'sql'"),
+    ({"text_input": "a", "stream": True, "exclude_input_in_output": False}, "exclude_input_in_output"),
+    ({"llmc_call": {"role": "logits"}}, "llmc's own models"),
+    ({"llmc_call": {"role": "embed", "requests": [[[], {}]]}}, "forwarded batch"),
+]
+
+
+def test_bad_requests_get_their_own_errors_while_another_runs(server, chat):
+    (alone,) = chat.generate(PROMPT, max_tokens=400, ignore_eos=True)
+    with server.stream("chat", **ENDLESS, stream=True, return_output_ids=True) as responses:
+        for inputs, cause in BAD:
+            with pytest.raises(InferenceServerException, match=cause):
+                server.generate("chat", **inputs)
+        status, reply = server.http("models/chat/generate", {"text_input": "a", "max_token": 3})
+        assert status == 400
+        assert "Unknown parameter 'max_token'" in reply["error"]
+        tokens = []
+        while len(tokens) < 400:
+            tokens += next(responses)["output_ids"][0].tolist()
+    assert tokens[:400] == alone.token_ids
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_cancelling_frees_the_blocks(server, chat, stream):
+    before = server.settled_metrics("chat")
+    with server.stream("chat", **ENDLESS, stream=stream), server.stream("chat", **ENDLESS, stream=stream):
+        wait_until(lambda: server.metrics("chat")["requests_running"] == 2, "both to share the batch")
+        assert server.metrics("chat")["cache_tokens_used"] > 0
+    after = server.settled_metrics("chat")
+    assert after["cache_tokens_used"] == 0
+    assert after["generated_tokens_total"] - before["generated_tokens_total"] < 1 << 16
+
+
+def test_metrics(server, chat):
+    before = server.settled_metrics("chat")
+    for _ in range(2):
+        server.generate("chat", {"max_tokens": 5, "ignore_eos": True}, input_ids=list(range(100, 230)))
+    change = {name: value - before[name] for name, value in server.settled_metrics("chat").items()}
+    assert change["time_to_first_token_seconds_count"] == 2
+    assert change["time_between_tokens_seconds_count"] == 8
+    assert change["time_to_first_token_seconds_sum"] > 0
+    assert change["generated_tokens_total"] == 10
+    assert (change["prefix_query_tokens_total"], change["prefix_hit_tokens_total"]) == (260, 128)
