@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from llmc.convert.settings import gpu_is_visible
 
@@ -14,7 +14,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 
@@ -67,3 +69,16 @@ def smollm2():
     from tests.support.checkpoints import SMOLLM2
 
     return locate_checkpoint(SMOLLM2, None)
+
+
+@pytest.fixture(scope="session")
+def talking(tmp_path_factory):
+    """`talking(name)` is like `tiny(name)`, with a tokenizer and a chat template."""
+    from tests.support.checkpoints import CONFIGS, write_checkpoint
+    from tests.support.tokenizers import add_tokenizer
+
+    def write(name):
+        folder = tmp_path_factory.mktemp(name)
+        return write_checkpoint(folder, {**CONFIGS[name], "vocab_size": add_tokenizer(folder)})
+
+    return cache(write)

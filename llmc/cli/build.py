@@ -40,3 +40,5 @@ def build(model: str, out: Path, **options: Any) -> None:
         f"in {manifest.dtype}, {size}. Heads: {', '.join(manifest.heads)}.",
         err=True,
     )
+    if manifest.no_text:
+        click.echo(f"It takes token ids and no text. {manifest.no_text}", err=True)

@@ -20,9 +20,10 @@ def locate(name: str, revision: str | None, patterns: Callable[[list[str]], list
     if not _HUB_ID.fullmatch(name):
         raise LlmcError(f"{brief(name, 200)} is neither a folder nor a hub id such as owner/model.")
     import huggingface_hub as hub
+    from huggingface_hub.utils import disable_progress_bars
 
     if not sys.stderr.isatty():
-        hub.utils.disable_progress_bars()
+        disable_progress_bars()
 
     try:
         try:

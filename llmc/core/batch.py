@@ -20,6 +20,7 @@ BATCH_INPUTS = {
     "logit_rows": ("logit_count",),
     "logit_adapters": ("logit_count",),
     "hidden_rows": ("hidden_count",),
+    "hidden_adapters": ("hidden_count",),
     "block_table": ("sequences", "table_width"),
 }
 
@@ -71,6 +72,10 @@ class Batch:
     @property
     def logit_adapters(self) -> Array:
         return self.adapters[self.logit_rows]
+
+    @property
+    def hidden_adapters(self) -> Array:
+        return self.adapters[self.hidden_rows]
 
 
 def empty_batch() -> Batch:

@@ -8,10 +8,11 @@ import math
 import shlex
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from llmc.core.errors import LlmcError, brief
 from llmc.core.files import digest, inside, read_json
+from llmc.core.records import from_json
 from llmc.core.version import VERSION
 
 MANIFEST_FILE = "manifest.json"
@@ -37,6 +38,11 @@ class Classifier:
         weights = [math.exp(score - peak) for score in scores]
         total = sum(weights)
         return [weight / total for weight in weights]
+
+
+class StoredFile(TypedDict):
+    bytes: int
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Manifest:
     source_tensors: dict[str, str] = field(default_factory=dict)  # CRC-32 of each checkpoint tensor
     built_with: dict[str, str] = field(default_factory=dict)
     backend: dict[str, Any] = field(default_factory=dict)  # whatever the target's backend needs at load
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    files: dict[str, StoredFile] = field(default_factory=dict)
 
     def check_head(self, head: str) -> None:
         if head not in self.heads:
@@ -131,10 +137,9 @@ def read_manifest(folder: Path) -> Manifest:
         raise LlmcError(f"{path} was altered after the build: its checksum differs. Build the engine again.")
     del content["format"], content["format_version"]
     try:
-        classifier = content.pop("classifier")
-        return Manifest(**content, classifier=classifier and Classifier(**classifier))
-    except (TypeError, KeyError) as error:
-        raise LlmcError(f"{path} is malformed ({error}). Build the engine again.") from None
+        return from_json(Manifest, content)
+    except TypeError as error:
+        raise LlmcError(f"{path} is malformed: {error}. Build the engine again.") from None
 
 
 def verify_files(folder: Path, manifest: Manifest, digests: bool = True) -> None:

@@ -25,27 +25,34 @@ def staged_folder(out: Path, check_replaceable: Callable[[Path], None]) -> Itera
     at the end, when another process may have got there first.
     """
     out = out.expanduser().resolve()
-    prefix = f".{out.name[:100]}.partial-"
-    staging = out.with_name(prefix + secrets.token_hex(4))
-    try:
+    with scratch_folder(out.parent, out) as staging:
         if _occupied(out):
             check_replaceable(out)
-        out.parent.mkdir(parents=True, exist_ok=True)
+        yield staging
+        with locked(out.parent):
+            if _occupied(out):
+                check_replaceable(out)
+                _exchange(staging, out)
+            else:
+                staging.rename(out)
+
+
+@contextmanager
+def scratch_folder(place: Path, out: Path) -> Iterator[Path]:
+    """Yields a hidden folder in `place`, for work that leads to `out`. Those that killed writers left are removed."""
+    prefix = f".{out.name[:100]}.partial-"
+    scratch = place / (prefix + secrets.token_hex(4))
+    try:
+        place.mkdir(parents=True, exist_ok=True)
         with ExitStack() as cleanup:
-            with _locked(out.parent):
-                for stale in out.parent.glob(glob.escape(prefix) + "*"):
-                    with suppress(OSError), _locked(stale, fcntl.LOCK_NB):  # a live writer holds its lock
+            with locked(place):
+                for stale in place.glob(glob.escape(prefix) + "*"):
+                    with suppress(OSError), locked(stale, fcntl.LOCK_NB):  # a live writer holds its lock
                         shutil.rmtree(stale)
-                cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
-                staging.mkdir()
-                cleanup.enter_context(_locked(staging))
-            yield staging
-            with _locked(out.parent):
-                if _occupied(out):
-                    check_replaceable(out)
-                    _exchange(staging, out)
-                else:
-                    staging.rename(out)
+                cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+                scratch.mkdir()
+                cleanup.enter_context(locked(scratch))
+            yield scratch
     except OSError as error:
         raise _cannot_write(out, error) from None
 
@@ -54,7 +61,7 @@ def staged_folder(out: Path, check_replaceable: Callable[[Path], None]) -> Itera
 def staged_file(out: Path) -> Iterator[BinaryIO]:
     """Yields an open hidden file beside `out`, which takes its place if the block ends well."""
     out = out.expanduser().resolve()
-    staging = out.with_name(f".{out.name[:100]}.partial-{secrets.token_hex(4)}")
+    staging = out.parent / f".{out.name[:100]}.partial-{secrets.token_hex(4)}"
     try:
         if out.exists() and not out.is_file():
             raise LlmcError(f"Cannot write {out}: it is not a plain file. Give another name.")
@@ -81,7 +88,7 @@ def _occupied(path: Path) -> bool:
 
 
 @contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+def locked(folder: Path, flags: int = 0) -> Iterator[None]:
     """A lock on the folder itself, so that none is left behind and a killed process gives it up."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

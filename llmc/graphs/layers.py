@@ -70,7 +70,7 @@ def qkv(module: Module, x: Value, heads: Heads, bias: bool, interleaved: bool = 
         projection = module[name].projection(count * heads.dim, width(x), "column", bias)
         if interleaved and name != "v_proj":
             rows = np.arange(count * heads.dim).reshape(count, -1, 2)
-            projection = projection.take_rows(rows.transpose(0, 2, 1).reshape(-1), ":halves")
+            projection = projection.restore_rows(rows.transpose(0, 2, 1).reshape(-1), ":halves")
         outputs.append(projection(x))
     return outputs
 

@@ -22,6 +22,7 @@ TORCH_DTYPES = {
     DataType.UINT8: torch.uint8,
 }
 INTERPRETED: bool = triton.knobs.runtime.interpret
+_ROUNDS_FP8_BY_HAND = tl.constexpr(INTERPRETED)
 if INTERPRETED:
     from triton.runtime.interpreter import interpreter_builder as _builder
 
@@ -54,10 +55,8 @@ def rows_per_program(rows: int, row_elements: int, gpu_elements: int) -> int:
 
 def run(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Launch a kernel. From sm_90 on it may start while the one before it is still finishing."""
-    if current().capability >= 90 and not INTERPRETED:
-        kernel[grid](*args, PDL=True, launch_pdl=True, **constants)
-    else:
-        kernel[grid](*args, PDL=False, **constants)
+    overlaps = current().capability >= 90 and not INTERPRETED
+    kernel[grid](*args, PDL=overlaps, launch_pdl=overlaps, enable_fp_fusion=True, **constants)
 
 
 def carve(scratch: torch.Tensor, offset: int, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -87,7 +86,19 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to a storage type. FP8 saturates."""
     if dtype == tl.float8e4nv:
         x = tl.clamp(x, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
+        if _ROUNDS_FP8_BY_HAND:
+            x = _nearest_fp8(x)
     return x.to(dtype)
+
+
+@triton.jit
+def _nearest_fp8(x: tl.tensor) -> tl.tensor:
+    """The interpreter's own conversion drops the carry into the exponent, and so halves some values."""
+    bits = tl.abs(x).to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum is rounded to steps of 2**-9
+    code = tl.where(x == x, tl.where(tl.abs(x) < 2.0**-6, subnormal, normal), 127) | tl.where(x < 0, 128, 0)
+    return code.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit

@@ -106,3 +106,8 @@ def exported(source: Path, out: Path):
     out.mkdir(exist_ok=True)
     assert export_tokenizer(source, out) is None
     return load_tokenizer(out)
+
+
+def add_tokenizer(folder: Path) -> int:
+    """Give a checkpoint a byte-level tokenizer, and return the size of its vocabulary."""
+    return Tokenizer.from_file(str(write_tokenizer(folder) / "tokenizer.json")).get_vocab_size()

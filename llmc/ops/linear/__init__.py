@@ -25,7 +25,6 @@ class Linear(Op):
 
     format: str = "dense"
     round_input: int = 0
-    input_scale: float = 0.0
 
     def infer(self, x: Spec, data: Spec, *rest: Spec | None) -> list[Spec]:
         return [Spec((x.shape[0], data.shape[0]), x.dtype)]

@@ -1,0 +1,36 @@
+"""Reads JSON into a dataclass, holding every value to its annotation."""
+
+from dataclasses import is_dataclass
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints, is_typeddict
+
+from llmc.core.errors import brief
+
+T = TypeVar("T")
+
+
+def from_json(kind: type[T], value: object) -> T:
+    """Raises TypeError, naming the field."""
+    result: T = _read(kind, value, "the file")
+    return result
+
+
+def _read(kind: Any, value: Any, name: str) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # only `X | None` is used
+        return None if value is None else _read(parts[0], value, name)
+    if origin is list and isinstance(value, list):
+        return [_read(parts[0], item, name) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {key: _read(parts[1], item, name) for key, item in value.items()}
+    if (is_dataclass(kind) or is_typeddict(kind)) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        if unknown := value.keys() - hints.keys():
+            raise TypeError(f"{brief(min(unknown))} is not one of its fields")
+        if missing := getattr(kind, "__required_keys__", set()) - value.keys():
+            raise TypeError(f"`{name}` lacks `{min(missing)}`")
+        make: Any = kind
+        return make(**{key: _read(hints[key], item, key) for key, item in value.items()})
+    if kind is Any or type(value) is kind:
+        return value
+    raise TypeError(f"`{name}` cannot be {brief(value)}")

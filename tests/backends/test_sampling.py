@@ -1,0 +1,83 @@
+"""Both samplers against transformers' logits processors."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from llmc.backends.cuda.sampler import Sampler
+from llmc.backends.onnxruntime.sampling import sample
+from llmc.core.batch import EDIT, SAMPLING
+from tests.support.ops import DEVICE, gpu_tiles
+
+SETTINGS = [
+    {"temperature": 0.7},
+    {"temperature": 1.0, "top_k": 3},
+    {"temperature": 1.3, "top_p": 0.6},
+    {"temperature": 2.0, "top_k": 8, "top_p": 0.8, "min_p": 0.4},
+]
+
+
+def rows_of(count, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0):
+    return np.array([(row // 7, row % 7, top_k, temperature, top_p, min_p, -1) for row in range(count)], SAMPLING)
+
+
+def chances(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
+    scores = torch.tensor(logits[None], dtype=torch.float64) / temperature
+    filters = [
+        transformers.TopKLogitsWarper(top_k or len(logits)),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ]
+    return transformers.LogitsProcessorList(filters)(None, scores).softmax(1)[0].numpy()
+
+
+def on_host(logits, rows):
+    return np.array(sample(logits, rows, np.zeros(0, EDIT)).tokens)
+
+
+def on_device(logits, rows):
+    sampler = Sampler(type("Gpu", (), {"device": DEVICE}), *logits.shape)
+    sampler.launch(torch.from_numpy(logits).to(DEVICE), torch.from_numpy(rows.view(np.int32).reshape(-1, 8)).to(DEVICE))
+    on_device.cutoffs = sampler._cutoffs.cpu().numpy()
+    return sampler.sampled.cpu().numpy()
+
+
+def assert_drawn_from(tokens, expected):
+    counts, total = np.bincount(tokens, minlength=len(expected)), len(tokens)
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - total * expected) <= 4 * np.sqrt(total * expected * (1 - expected)) + 1).all()
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_host_draws_follow_the_filtered_distribution(settings):
+    logits = np.random.RandomState(0).standard_normal(30).astype(np.float32) * 2
+    assert_drawn_from(on_host(np.tile(logits, (4000, 1)), rows_of(4000, **settings)), chances(logits, **settings))
+
+
+@pytest.mark.kernels
+def test_device_draws_follow_the_distribution():
+    logits, count = np.array([2.0, -9.0, 0.0, 1.0], np.float32), 150 if DEVICE == "cpu" else 20000
+    assert_drawn_from(on_device(np.tile(logits, (count, 1)), rows_of(count, 0.7)), chances(logits, 0.7))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("settings", SETTINGS[1:], ids=str)
+def test_device_cutoffs_keep_exactly_the_filtered_tokens(settings):
+    logits = np.random.RandomState(0).standard_normal((3, 2500)).astype(np.float32) * 3
+    with gpu_tiles():
+        tokens = on_device(logits, rows_of(3, **settings))
+    for row, token, (peak, limit) in zip(logits, tokens, on_device.cutoffs, strict=True):
+        kept = chances(row, **settings) > 0
+        np.testing.assert_array_equal(peak - row <= limit, kept)
+        assert kept[token]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("sampler", [on_host, pytest.param(on_device, marks=pytest.mark.kernels)])
+def test_greedy_takes_the_first_best_token_and_reports_broken_rows(sampler):
+    logits = np.zeros((4, 5000), np.float32)
+    logits[0, [4999]] = logits[1, [2100, 2101, 4500]] = 1
+    logits[2, 3000], logits[3, 7] = np.nan, np.inf
+    with gpu_tiles():
+        assert sampler(logits, rows_of(4)).tolist() == [4999, 2100, -1, -1]

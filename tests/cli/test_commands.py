@@ -1,0 +1,166 @@
+"""The commands as users run them."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from llmc.cli import command
+from tests.support import reference
+from tests.support.commands import llmc, llmc_process
+from tests.support.oracles import TOLERANCE
+
+HEAVY = {"numpy", "torch", "triton", "transformers", "onnx", "onnxruntime", "tensorrt", "rich", "tokenizers"}
+
+
+@pytest.fixture(scope="module")
+def engine(talking, built):
+    return built(talking("llama"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(talking):
+    return transformers.AutoTokenizer.from_pretrained(talking("llama"))
+
+
+@pytest.fixture(scope="module")
+def model(talking):
+    return reference.reference_model(talking("llama"))
+
+
+def records(done):
+    return [json.loads(line) for line in done.out.splitlines()]
+
+
+def command_lines(group=command, words=()):
+    yield words
+    for name, inner in getattr(group, "commands", {}).items():
+        yield from command_lines(inner, (*words, name))
+
+
+def modules_after(*arguments):
+    code = "import sys, llmc.cli; assert not llmc.cli.run(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
+    return set(done.stderr.split())
+
+
+@pytest.mark.parametrize("words", command_lines(), ids=" ".join)
+def test_help_has_an_example_and_imports_nothing_heavy(words):
+    assert "Example" in llmc(*words, "--help").out
+    assert not HEAVY & modules_after(*words, "--help")
+
+
+def test_a_cpu_engine_runs_without_torch(engine):
+    assert not {"torch", "triton", "transformers"} & modules_after("generate", engine, "hi", "--max-tokens", "1")
+
+
+def test_build_reports_on_standard_error_alone(tmp_path, tiny):
+    done = llmc_process("build", tiny("llama"), "-o", tmp_path / "e", "--target", "CUDA", "--max-seq-len", 999)
+    assert (done.status, done.out) == (0, "") and "\x1b" not in done.err
+    assert done.err.startswith("Warning: --max-seq-len 999") and "for cuda in bfloat16" in done.err
+
+
+def test_generate_streams_a_chat_answer(engine, tokenizer, model):
+    chat = [{"role": "system", "content": "quick"}, {"role": "user", "content": "hello"}]
+    tokens = reference.greedy(model, tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids, 6)
+    done = llmc("generate", engine, "hello", "--system", "quick", "--max-tokens", 6, "--ignore-eos")
+    assert (done.status, done.out) == (0, tokenizer.decode(tokens, skip_special_tokens=True) + "\n")
+
+
+def test_a_bad_line_is_reported_and_the_rest_keep_their_order(tmp_path, engine, model):
+    lines = ['{"token_ids": [5, 6, 7], "id": "a"}', "{oops", "", json.dumps([9] * 300), "[8]"]
+    (tmp_path / "in.jsonl").write_text("\r\n".join(lines), encoding="utf-16")
+    arguments = "generate", engine, "--input", tmp_path / "in.jsonl", "--max-tokens", 3, "--ignore-eos", "--json"
+    done = llmc(*arguments)
+    first, broken, too_long, last = records(done)
+    assert (first["id"], first["token_ids"]) == ("a", reference.greedy(model, [5, 6, 7], 3))
+    assert last["token_ids"] == reference.greedy(model, [8], 3) and last["finish_reason"] == "length"
+    assert (broken["line"], too_long["line"], done.status) == (2, 4, 2)
+    assert "Line 2: " in done.err and "Line 4: The prompt is too long" in done.err
+    assert records(llmc(*arguments, "--truncate"))[2]["token_ids"] == reference.greedy(model, [9] * 253, 3)
+
+
+def test_results_come_while_standard_input_is_still_open_and_ctrl_c_ends_it(engine):
+    arguments = [sys.executable, "-m", "llmc", "embed", engine, "--input", "-", "--json"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(arguments, text=True, **pipes) as process:
+        print("hello", file=process.stdin, flush=True)
+        assert len(json.loads(process.stdout.readline())["embedding"]) == 64
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(60), process.stderr.read()) == (130, "Interrupted.\n")
+
+
+def test_a_closed_pipe_ends_the_command_quietly(engine):
+    line = f"yes hello | {sys.executable} -m llmc embed {engine} --input - | head -1"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True, timeout=120, check=True)
+    assert len(done.stdout.split()) == 64 and not done.stderr
+
+
+def test_embed_writes_each_kind_of_file(tmp_path, engine, tokenizer, model):
+    texts = ["the fox", "hello lazy dogs"]
+    states = [reference.forward(model, tokenizer(text).input_ids).hidden_states[-1][0] for text in texts]
+    vectors = torch.nn.functional.normalize(torch.stack([state[-1] for state in states]))
+    for name in ("v.npy", "v.JSONL"):
+        assert llmc("embed", engine, *texts, "-o", tmp_path / name).out == ""
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), vectors, atol=TOLERANCE)
+    rows = [json.loads(line)["embedding"] for line in (tmp_path / "v.JSONL").read_text().splitlines()]
+    np.testing.assert_allclose(rows, vectors, atol=TOLERANCE)
+    llmc("embed", engine, *texts, "--per-token", "-o", tmp_path / "t.npz")
+    np.testing.assert_allclose(np.load(tmp_path / "t.npz")["1"], states[1], atol=TOLERANCE)
+    printed = records(llmc("embed", engine, texts[0], "--per-token", "--json"))[0]["hidden"]
+    np.testing.assert_allclose(printed, states[0], atol=TOLERANCE)
+
+
+def test_a_failed_prompt_keeps_its_row_and_a_failed_run_keeps_the_old_file(tmp_path, engine):
+    out, too_long = tmp_path / "v.npy", "fox " * 400
+    assert llmc("embed", engine, "a", too_long, "b", "-o", out).status == 2
+    assert np.isnan(np.load(out)).all(axis=1).tolist() == [False, True, False]
+    assert llmc("embed", engine, too_long, "-o", out).status == 2
+    assert np.load(out).shape == (3, 64) and list(tmp_path.iterdir()) == [out]
+
+
+def test_classify_gives_labels_scores_and_probabilities(talking, built, tokenizer):
+    folder = talking("llama-scores")
+    scores = reference.forward(reference.reference_model(folder), tokenizer("the fox").input_ids).logits[0]
+    (record,) = records(llmc("classify", built(folder), "the fox", "--json"))
+    assert record["label"] == ["no", "maybe", "yes"][scores.argmax()]
+    np.testing.assert_allclose([record["scores"], record["probabilities"]], [scores, scores.softmax(0)], atol=TOLERANCE)
+    assert llmc("classify", built(folder), "the fox").out.startswith(record["label"] + "\tno: 0.")
+
+
+def test_inspect_an_engine(engine, model):
+    (facts,) = records(llmc("inspect", engine, "--json"))
+    assert (facts["parameters"], facts["cache_bytes_per_token"]) == (model.num_parameters(), 2 * 2 * 32 * 4)
+    assert facts["ops"]["PagedAttention"] == 2 and "llmc" in facts["built_with"]
+    assert "generate, logits, embed, hidden" in llmc("inspect", engine).out
+
+
+def test_bench_reports_its_figures(engine, tiny, built):
+    (figures,) = records(llmc("bench", engine, "--batch", 2, "--input-tokens", 8, "--output-tokens", 4, "--json"))
+    assert all(figures[name] > 0 for name in ("first_token_ms", "decode_tokens_per_second", "bandwidth_percent"))
+    assert "input tokens/s" in llmc("bench", built(tiny("t5gemma")), "--runs", 1).out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "nowhere", "hi"], "no such folder"),
+        (["generate", "ENGINE"], "--input"),
+        (["generate", "ENGINE", "hi", "--top-p", "2"], "top_p"),
+        (["generate", "ENGINE", "--input", "nowhere"], "Cannot read nowhere"),
+        (["classify", "ENGINE", "hi"], "Its heads are: generate"),
+        (["embed", "ENGINE", "hi", "-o", "v.csv"], ".npy"),
+        (["bench", "ENGINE", "--input-tokens", "250"], "--input-tokens"),
+        (["inspect", "ENGINE", "--tp", "2"], "already built"),
+        (["build", "nowhere", "-o", "out"], "neither a folder nor a hub id"),
+    ],
+)
+def test_bad_input_exits_with_2(tmp_path, monkeypatch, engine, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    done = llmc(*(engine if argument == "ENGINE" else argument for argument in arguments))
+    assert (done.status, done.out) == (2, "") and cause in done.err and not list(tmp_path.iterdir())

@@ -1,0 +1,114 @@
+"""Inputs for every op, at sizes that end inside a tile. Float64 arrays take the dtype under test."""
+
+import numpy as np
+
+from llmc.core.weights import FLOAT8
+from llmc.ops import Activation, Add, AddNorm, Attention, Embed, Linear, Norm, PagedAttention, Pool, Rope, Split
+from llmc.ops.linear.fused import FusedLinear
+from tests.ops.formulas import FUNCTIONS
+
+rng = np.random.RandomState(0)
+
+
+def noise(*shape, dtype=np.float64):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def gains(width):
+    return 1 + noise(width, dtype=np.float32) / 4
+
+
+def integers(values):
+    return np.array(values, np.int32)
+
+
+def matrix(format, rows, columns, group=32, bias=False, zero=False, order=False):
+    """The data, bias, scale, zero and order of a Linear."""
+    biases = noise(rows) if bias else None
+    if format == "dense":
+        return [noise(rows, columns) / 8, biases, None, None, None]
+    if format == "fp8":
+        return [(noise(rows, columns) * 60).astype(FLOAT8), biases, gains(rows)[:, None] / 500, None, None]
+    codes, groups = 16 if format == "int4" else 256, (rows, columns // group)
+    return [
+        rng.randint(256, size=(rows, columns // 2 if format == "int4" else columns), dtype=np.uint8),
+        biases,
+        noise(*groups) / codes,
+        rng.randint(codes, size=groups, dtype=np.uint8) if zero else None,
+        integers(rng.permutation(columns)) if order else None,
+    ]
+
+
+def rotated_inputs(op, tokens, rotary):
+    angles = rng.uniform(0, 7, (tokens, rotary // 2))
+    widths = (heads * op.head_dim for heads in (op.heads, op.kv_heads, op.kv_heads))
+    return [*(noise(tokens, width) for width in widths), np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)]
+
+
+def bidirectional(op, lengths):
+    return op, [*rotated_inputs(op, sum(lengths), op.head_dim), integers(np.cumsum([0, *lengths]))]
+
+
+def paged(op, sequences, size=16, rotary=None):
+    """Each sequence is (cached tokens, new tokens), in shuffled blocks."""
+    lengths, new = [sum(sequence) for sequence in sequences], [count for _, count in sequences]
+    columns = -(-max(lengths) // size)
+    table = 1 + rng.permutation(len(sequences) * columns).reshape(-1, columns)
+    cache = noise(1 + table.size, 2, op.kv_heads, size, op.head_dim, dtype=np.float64 if op.k_scale == 1 else FLOAT8)
+    places = [(row, at) for row, (cached, count) in enumerate(sequences) for at in range(cached, cached + count)]
+    slots = [table[row, at // size] * size + at % size for row, at in places]
+    batch = map(integers, (np.cumsum([0, *new]), lengths, table, slots))
+    return op, [*rotated_inputs(op, sum(new), rotary or op.head_dim), cache, *batch]
+
+
+def fused(tokens, op, outputs, columns, residual=False, **options):
+    norm = [gains(columns) if op.norm else None, noise(columns, dtype=np.float32) if op.norm == "layer" else None]
+    weights = matrix(op.format, outputs * (1 + op.gated), columns, **options)
+    return op, [noise(tokens, columns) + 0.5, *weights, *norm, noise(tokens, outputs) if residual else None]
+
+
+TOKENS = integers([3, 0, -2, 39, -1, 20])
+CASES = {
+    **{name: (Activation(name, 3.0), [noise(3, 70) * 3]) for name in FUNCTIONS},
+    "gated": (Activation("silu"), [noise(2, 2100), noise(2, 2100)]),
+    "add": (Add(), [noise(3, 5), noise(3, 5)]),
+    "pool": (Pool(), [noise(5, 8), integers([4, 0, 4])]),
+    "split": (Split((8, 2, 2)), [noise(3, 12)]),
+    "rope": (Rope(1.25), [integers([0, 1, 77, 131071]), 1 / 1e4 ** np.linspace(0, 1, 12, dtype=np.float32)]),
+    "rms": (Norm("rms", 0.1), [noise(5, 600), gains(600)]),
+    "layer-per-head": (Norm("layer", 0.1), [noise(5, 72) + 3, gains(24), gains(24)]),
+    "add-rms": (AddNorm("rms", 1e-5), [noise(3, 96), noise(3, 96), gains(96)]),
+    "add-layer": (AddNorm("layer", 1e-5), [noise(3, 96), noise(3, 96) + 2, gains(96), gains(96)]),
+    "embed": (Embed(scale=2.0, embeds_scale=3.0), [TOKENS, noise(2, 96), noise(40, 96)]),
+    "embed-shard": (Embed(first=16), [TOKENS, noise(2, 96), noise(16, 96)]),
+    "embed-int4": (Embed("int4"), [TOKENS, noise(2, 96), *matrix("int4", 40, 96)[0:3:2]]),
+    "embed-int8": (Embed("int8"), [TOKENS, noise(2, 96), *matrix("int8", 40, 96)[0:3:2]]),
+    "linear": (Linear(), [noise(3, 40), *matrix("dense", 24, 40, bias=True)]),
+    **{
+        f"linear-{format}-{tokens}": (Linear(format), [noise(tokens, 384), *matrix(format, 18, 384, **options)])
+        for tokens in (1, 5, 300)
+        for format, options in {"fp8": {"bias": True}, "int8": {"group": 128}, "int4": {"zero": True}}.items()
+    },
+    "linear-int4-order": (Linear("int4"), [noise(70, 96), *matrix("int4", 18, 96, 16, order=True, bias=True)]),
+    "linear-int8-zero": (Linear("int8"), [noise(2, 96), *matrix("int8", 18, 96, zero=True)]),
+    **{
+        f"fused-{name}-{tokens}": fused(tokens, op, 6, columns, **options)
+        for tokens in (1, 3)
+        for name, (op, columns, options) in {
+            "gated": (FusedLinear(norm="rms", eps=0.1, function="silu", gated=1), 1200, {"bias": True}),
+            "layer": (FusedLinear(norm="layer", eps=0.1, function="relu2"), 200, {"bias": True}),
+            "residual": (FusedLinear(), 128, {"residual": True}),
+            "int4": (FusedLinear("int4", "rms", 0.1, "gelu", gated=1), 1280, {"order": True, "zero": True}),
+            "fp8": (FusedLinear("fp8", "rms", 0.1, "softcap", 2.0), 96, {}),
+        }.items()
+    },
+    "bidirectional": bidirectional(Attention(2, 1, 16, 0.25), [1, 150, 9]),
+    "bidirectional-window": bidirectional(Attention(1, 1, 24, 0.3, window=140, softcap=2.0), [300, 2]),
+    "decode": paged(PagedAttention(4, 2, 32, 0.2), [(0, 1), (16, 1), (140, 1)]),
+    "decode-split": paged(PagedAttention(3, 1, 80, 0.1, softcap=2.0), [(200, 1)], size=64, rotary=40),
+    "decode-window": paged(PagedAttention(1, 1, 256, 0.1, window=70), [(150, 1), (3, 1)]),
+    "prefill": paged(PagedAttention(3, 1, 16, 0.25), [(0, 5), (20, 1), (130, 50), (0, 1)]),
+    "prefill-window": paged(PagedAttention(1, 1, 24, 0.2, window=270, softcap=2.0), [(400, 20), (0, 3)], rotary=12),
+    "prefill-narrow-window": paged(PagedAttention(2, 2, 16, 0.2, window=5), [(9, 40)], size=64),
+    "fp8-cache": paged(PagedAttention(2, 1, 32, 0.2, k_scale=0.5, v_scale=2.0), [(30, 4), (70, 1)]),
+}

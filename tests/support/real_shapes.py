@@ -1,0 +1,30 @@
+"""One layer of published models, with build options and the (tokens, sequences) of steps worth compiling."""
+
+from tests.support.checkpoints import config
+
+
+def _layer(architecture, vocabulary, hidden, inner, heads, kv_heads, **more):
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
+    return config(architecture, None, **sizes, **more)
+
+
+_LLAMA = _layer("LlamaForCausalLM", 128256, 4096, 14336, 32, 8)
+_GEMMA = (256000, 2304, 9216, 8, 4)
+_ONE, _FEW, _PREFILL = (1, 1), (8, 8), (2048, 64)
+
+MODELS = {
+    "llama-8b": (_LLAMA, {}, [_ONE, _FEW, _PREFILL]),
+    "llama-8b-fp8": (_LLAMA, {"quantize": "fp8", "kv_dtype": "fp8"}, [_ONE, _PREFILL]),
+    "llama-8b-fp8-weights": (_LLAMA, {"quantize": "fp8"}, [_ONE, _PREFILL]),
+    "llama-8b-int8": (_LLAMA, {"quantize": "int8"}, [_ONE]),
+    "llama-8b-int4": (_LLAMA, {"quantize": "int4"}, [_ONE, _FEW, _PREFILL]),
+    "persimmon-8b": (
+        _layer("PersimmonForCausalLM", 262144, 4096, 16384, 64, 64),
+        {"dtype": "float16"},
+        [_ONE, _PREFILL],
+    ),
+    "gemma2-2b": (_layer("Gemma2ForCausalLM", *_GEMMA), {}, [_PREFILL]),
+    "gemma2-2b-float32": (_layer("Gemma2ForCausalLM", *_GEMMA), {"dtype": "float32"}, [_PREFILL]),
+    "t5gemma-2b": (_layer("T5GemmaEncoderModel", *_GEMMA), {}, [_PREFILL]),
+}

@@ -1,0 +1,108 @@
+"""Every architecture and head against the outputs of its upstream code."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import llmc
+from tests.support.commands import llmc as run
+from tests.support.ops import KERNEL_DTYPES
+from tests.support.oracles import TOLERANCE, assert_matches, oracle, shared
+
+ORACLES = [
+    "llama",
+    "llama-eos-classifier",
+    "llama-sequence-classification",
+    "decilm",
+    "decilm-linear",
+    "internlm2",
+    "internlm2-reward",
+    "persimmon",
+    "t5gemma-encoder",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "mistral-consolidated",
+    "gemma2",
+]
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.kernels)]
+# How far upstream's own 16-bit runs are from its float32 ones on these checkpoints.
+UPSTREAM_ERROR = {"float16": 0.04, "bfloat16": 0.25}
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_cpu(built, name):
+    folder, expected = oracle(name)
+    with llmc.load(built(folder)) as engine:
+        assert_matches(engine, expected)
+    with llmc.load(built(folder), max_batch_tokens=7, kv_cache_tokens=96) as engine:
+        assert_matches(engine, expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ORACLES)
+def test_cuda(built, name):
+    folder, expected = oracle(name)
+    with llmc.load(built(folder, "cuda"), max_batch_size=128) as engine:
+        assert_matches(engine, expected, new_tokens=16 if name == "llama" else 3, alone=[2])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES[1:])
+@pytest.mark.parametrize("name", ["llama", "persimmon", "t5gemma-encoder"])
+def test_cuda_in_16_bits(built, name, dtype):
+    folder, expected = oracle(name)
+    with llmc.load(built(folder, "cuda", dtype), max_batch_size=128) as engine:
+        assert_matches(engine, expected, UPSTREAM_ERROR[dtype], new_tokens=3 * (dtype == "float16"), alone=[2])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_dynamic_rope_beyond_the_trained_context(tmp_path, target):
+    folder, expected = oracle("internlm2-long")
+    with pytest.warns(match="Shorter prompts change too"):
+        out = llmc.build(folder, tmp_path / "engine", target, "float32", max_seq_len=70)
+    with llmc.load(out, max_batch_size=128) as engine:
+        np.testing.assert_allclose(engine.logits(expected["input_ids.2"]), expected["logits.2"], atol=TOLERANCE)
+
+
+def test_the_last_of_two_eos_tokens_is_read(built):
+    folder, expected = oracle("llama-eos-classifier")
+    with llmc.load(built(folder)) as engine:
+        scores = engine.classify([expected["extra.two_eos.input_ids"]])
+        with pytest.raises(llmc.LlmcError, match=r"Prompt 1: .* no EOS"):
+            engine.classify([[5, 2], [5, 6]])
+    np.testing.assert_allclose(scores[0], expected["extra.two_eos.scores_at_each_eos"][-1], atol=TOLERANCE)
+
+
+def test_trailing_padding_is_passed_over(built):
+    folder, expected = oracle("llama-sequence-classification")
+    with llmc.load(built(folder)) as engine:
+        scores = engine.classify([expected["extra.trailing_pad.input_ids"]])
+    np.testing.assert_allclose(scores[0], expected["extra.trailing_pad.scores"], atol=TOLERANCE)
+
+
+def inspected(name):
+    facts = json.loads(run("inspect", shared(f"real-configs/{name}.json"), "--json").out)
+    assert facts["weight_bytes"] == pytest.approx(2 * facts["parameters"], rel=1e-3)
+    return facts
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Llama-3.1-8B", "Llama-3.2-1B", "Mistral-7B-v0.1", "Qwen2.5-1.5B", "Qwen2.5-7B",
+     "Qwen3-0.6B", "Qwen3-8B", "gemma-2-2b", "persimmon-8b-base"],
+)  # fmt: skip
+def test_published_configs_have_the_parameters_that_transformers_gives_them(name):
+    config = transformers.AutoConfig.from_pretrained(shared(f"real-configs/{name}.json"))
+    with torch.device("meta"):
+        assert inspected(name)["parameters"] == transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+
+def test_published_configs_that_transformers_lacks():
+    nemotron = inspected("Llama-3_3-Nemotron-Super-49B-v1")
+    assert nemotron["parameters"] // 10**9 == 49
+    assert nemotron["cache_bytes_per_token"] == 49 * 2 * 8 * 128 * 2  # 49 of its layers attend, with 8 KV heads
+    assert inspected("internlm2-chat-1_8b")["parameters"] // 10**8 == 18
