@@ -14,12 +14,14 @@ from llmc.core.options import LoadOptions
 from llmc.core.weights import DTYPES
 from llmc.ops import Collective, Spec, op_of
 
+_GPU_TARGETS = ("cuda", "tensorrt")  # ONNX Runtime lays out its own memory
+
 
 def size_ranks(manifest: Manifest, graphs: list[ir.Graph], gpu_bytes: int) -> dict[str, Any]:
     """`gpu_bytes` is what is free on each GPU. The load's options are taken at their defaults."""
     ranks = [_size_rank(manifest, graph, rank) for rank, graph in enumerate(graphs)]
     facts: dict[str, Any] = {}
-    if manifest.target in ("cuda", "tensorrt"):
+    if manifest.target in _GPU_TARGETS:
         facts["gpu_bytes"] = gpu_bytes
         room = [(gpu_bytes - rank["weight_bytes"] - rank["step_bytes"], rank) for rank in ranks]
         facts["fits"] = all(free > 0 for free, _ in room)
@@ -42,7 +44,7 @@ def _size_rank(manifest: Manifest, graph: ir.Graph, rank: int) -> dict[str, int]
         "stage": stage,
         "shard": shard,
         "weight_bytes": weight_bytes(graph),
-        "step_bytes": _step_bytes(manifest, graph),
+        **({"step_bytes": _step_bytes(manifest, graph)} if manifest.target in _GPU_TARGETS else {}),
         "cache_bytes_per_token": cache_bytes_per_token(graph),
         "sent_bytes_per_token": sent,
     }

@@ -26,7 +26,7 @@ class Program:
         last_reader = {value: part for part, values in zip(parts, reads, strict=True) for value in values}
         for part, values in zip(parts, reads, strict=True):
             if isinstance(part, Piece):
-                self.sessions.append(Session(part.graph().clone(), folder, on_gpu, options, alone=len(parts) == 1))
+                self.sessions.append(Session(part.graph(), folder, on_gpu, options, alone=len(parts) == 1))
             spent = [str(v.name) for v in values if v.producer() and last_reader[v] is part and not v.is_graph_output()]
             self._steps.append((self.sessions[-1].run if isinstance(part, Piece) else _collective(part, peers), spent))
 

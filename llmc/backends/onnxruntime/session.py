@@ -97,7 +97,9 @@ def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alo
     else:  # or each of a hundred pieces would keep threads, and memory for its largest step
         _share_threads(threads)
         settings.use_per_session_threads = settings.enable_cpu_mem_arena = False
-    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+    settings.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.fsencode(folder.resolve())
+    )
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     provider = (_CUDA, {"device_id": options.gpu_index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
     model = ir.to_proto(as_model(graph)).SerializeToString()

@@ -53,7 +53,8 @@ def place(folder: Path, manifest: Manifest, options: LoadOptions, seat: Seat) ->
 
 def _advice(folder: Path, manifest: Manifest, seat: Seat, gpus: int) -> str:
     if not gpus:
-        return f"For this machine run: {manifest.rebuild_command(folder, target='cpu', dtype=None, gpu_arch=None)}"
+        changes = dict.fromkeys(("dtype", "gpu_arch", "tp", "pp"))
+        return f"For this machine run: {manifest.rebuild_command(folder, target='cpu', **changes)}"
     shards, stages = layouts(load_graph(manifest.rank_folder(folder, seat.rank)))
     fitting = ", ".join(f"--tp {tp} --pp {min(gpus // tp, stages)}" for tp in reversed(shards) if tp <= gpus)
     return f"Start it on more machines with torchrun, or build a layout that fits: {fitting}."

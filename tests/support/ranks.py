@@ -1,0 +1,75 @@
+"""Runs the ranks of a cpu engine as threads, which tests the graphs without the seconds that workers take to start."""
+
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from threading import Barrier
+from unittest.mock import patch
+
+import numpy as np
+
+import llmc
+from llmc.backends import open_rank
+from llmc.backends.onnxruntime.session import Session
+from llmc.backends.peers import Peers
+
+_PATIENCE = 60
+
+
+class _Meeting:
+    def __init__(self, members):
+        self._barrier, self._values = Barrier(members, timeout=_PATIENCE), [None] * members
+
+    def exchange(self, member, value):
+        self._values[member] = value
+        self._barrier.wait()
+        values = list(self._values)
+        self._barrier.wait()
+        return values
+
+
+class _ThreadPeers(Peers):
+    def __init__(self, rank, manifest, everyone, stages, inboxes):
+        self.rank, self.sends, self._tp = rank, rank // manifest.tp + 1 < manifest.pp, manifest.tp
+        self._everyone, self._stage, self._inboxes = everyone, stages[rank // manifest.tp], inboxes
+
+    def gather(self, value):
+        return self._everyone.exchange(self.rank, value)
+
+    def collect(self, op, x):
+        parts = self._stage.exchange(self.rank % self._tp, x)
+        return sum(parts) if op.kind == "all_reduce" else np.hstack(parts)[:, : op.width]
+
+    def receive(self, stream):
+        stream[:] = self._inboxes[self.rank].get(timeout=_PATIENCE)
+
+    def send(self, stream):
+        self._inboxes[self.rank + self._tp].put(stream)
+
+
+class _Threads:
+    def __init__(self, folder, manifest, options):
+        ranks = range(manifest.tp * manifest.pp)
+        shared = _Meeting(len(ranks)), [_Meeting(manifest.tp) for _ in ranks], [SimpleQueue() for _ in ranks]
+        peers = [_ThreadPeers(rank, manifest, *shared) for rank in ranks]
+        self._pool = ThreadPoolExecutor(len(ranks))
+        self._executors = list(self._pool.map(lambda own: open_rank(folder, manifest, options, own), peers))
+        self.limits = self._executors[0].limits
+
+    def submit(self, batch):
+        return list(self._pool.map(lambda executor: executor.submit(batch), self._executors))[-1]
+
+    def load_adapter(self, slot, folder):
+        for executor in self._executors:
+            executor.load_adapter(slot, folder)
+
+    def close(self):
+        self._pool.shutdown()
+
+
+def load_in_threads(folder, **options):
+    """Like `llmc.load`. Sessions keep their own thread pools, since a shared one would bind this whole process."""
+    with (
+        patch("llmc.runtime.runtime.open_executor", _Threads),
+        patch("llmc.backends.onnxruntime.program.Session", lambda *arguments, alone: Session(*arguments)),
+    ):
+        return llmc.load(folder, threads=1, **{"kv_cache_tokens": 512, **options})
