@@ -50,7 +50,7 @@ def passages(checkpoint: Path, text: str, count: int, length: int) -> list[list[
 
 
 def reference_logits(checkpoint: Path, prompts: list[list[int]], scratch: Path) -> list[Path]:
-    """On disk, since they take 100 MB a passage."""
+    """On disk, since they take 50 MB a passage."""
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     paths = [scratch / f"reference-{index}.npy" for index in range(len(prompts))]
     with torch.inference_mode():
@@ -62,7 +62,7 @@ def reference_logits(checkpoint: Path, prompts: list[list[int]], scratch: Path) 
 def report(name: str, weights: Path, logits: Logits, prompts: list[list[int]], references: list[Path]) -> None:
     divergences, agreements = [], []
     for prompt, path in zip(prompts, references, strict=True):
-        p, q = (torch.from_numpy(values).double().log_softmax(-1) for values in (np.load(path), logits(prompt)))
+        p, q = (torch.from_numpy(values).log_softmax(-1) for values in (np.load(path), logits(prompt)))
         divergences.append((p.exp() * (p - q)).sum(-1).mean().item())
         agreements.append((p.argmax(-1) == q.argmax(-1)).double().mean().item())
     error, size = np.std(divergences, ddof=1) / len(prompts) ** 0.5, weights.stat().st_size / 2**20
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to use instead")
     parser.add_argument("--passages", type=int, default=16)
-    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--genai", metavar="PYTHON")
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -57,8 +57,13 @@ class PackedCheckpoint(Checkpoint):
         return Weight(shape, dtype, rows)
 
     def _scales(self, module: str, outputs: int, groups: int) -> Weight:
+        def cut(whole: Array, start: int, stop: int) -> Array:
+            if not np.isfinite(run := whole[:, start:stop].T).all():
+                raise LlmcError(f"Tensor {module}.scales in {self.where} holds a scale that is not finite.")
+            return run
+
         stored = self.tensor(f"{module}.scales", (groups, outputs))
-        scale = self._turned(stored, (outputs, groups), stored.dtype, lambda whole, start, stop: whole[:, start:stop].T)
+        scale = self._turned(stored, (outputs, groups), stored.dtype, cut)
         return scale.astype(np.float32) if scale.dtype == np.float64 else scale
 
     def _groups(self, inputs: int) -> Array:
