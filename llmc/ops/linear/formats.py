@@ -21,12 +21,15 @@ def group_size(format: str, data: Tensor, scale: Tensor | None) -> int:
 def load_matrix(
     data: tl.tensor, scale: tl.tensor, zero: tl.tensor, rows: tl.tensor, start: int,
     COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    NARROW: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
     """`[len(rows), BLOCK]` from column `start`, with zeros past the end. FP8 comes without its scale."""
     rows = rows.to(tl.int64)
     if GROUP == 0:
         columns = start + tl.arange(0, BLOCK)[None, :]
         pointers = data + rows[:, None] * COLUMNS + columns
+        if NARROW and COLUMNS % 8 == 0:  # eight bytes to a thread
+            pointers = tl.multiple_of(pointers, [1, 8])
         if COLUMNS % BLOCK == 0:
             tile = tl.load(pointers, eviction_policy="evict_first")
         else:

@@ -1,0 +1,118 @@
+"""The product of one token, which needs no tensor cores: each program multiplies and sums a few rows in float32.
+
+A quantised matrix is read so fast that instructions become the limit, at about five for each weight. So a code
+is never converted: masked in place, it already is a subnormal float32, and the input makes up for its size.
+Zero points and scales are applied once to each run of eight weights.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from llmc.ops.device import await_inputs
+from llmc.ops.linear.folded import affine, finish, load_inputs, moments
+from llmc.ops.linear.formats import load_matrix
+
+RUN = tl.constexpr(8)
+# A code in the lowest bits is worth 2**-149 of itself. Inputs take back as much of that as cannot overflow.
+_LIFT, _REST = tl.constexpr(90), tl.constexpr(2.0**59)
+
+
+@triton.jit
+def _runs(start: int, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The last run stands in for those past the end, whose inputs are zero."""
+    runs = start // RUN + tl.arange(0, BLOCK // RUN)
+    return runs if COLUMNS % BLOCK == 0 else tl.minimum(runs, COLUMNS // RUN - 1)
+
+
+@triton.jit
+def _load_tile(
+    data: tl.tensor, rows: tl.tensor, start: int, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Weights, or for integer formats a word of codes for each run.
+
+    Claiming no more alignment than a run has gives each thread one run, beside its eight inputs. Wider loads
+    would have to be dealt out again through shared memory.
+    """
+    if FORMAT == "dense" or FORMAT == "fp8":
+        tile = load_matrix(data, None, None, rows, start, COLUMNS, FORMAT, 0, BLOCK, FORMAT == "fp8")
+    else:
+        words = data.to(tl.pointer_type(tl.uint32 if FORMAT == "int4" else tl.uint64))
+        place = rows.to(tl.int64)[:, None] * (COLUMNS // RUN) + _runs(start, COLUMNS, BLOCK)[None, :]
+        tile = tl.load(
+            tl.multiple_of(words + place, [4, 4] if FORMAT == "int4" else [8, 8]), eviction_policy="evict_first"
+        )
+    return tile
+
+
+@triton.jit
+def _products(
+    tile: tl.tensor, values: tl.tensor, scale: tl.tensor, zero: tl.tensor, rows: tl.tensor, start: int,
+    COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Terms whose sum along each row is the tile's product with `values`."""
+    if FORMAT == "dense":
+        terms = tile.to(tl.float32) * values
+    elif FORMAT == "fp8":
+        terms = tl.sum(tl.reshape(tile.to(tl.float32) * values, (tile.shape[0], BLOCK // RUN, RUN)), 2)
+    else:
+        BITS: tl.constexpr = 4 if FORMAT == "int4" else 8
+        values = tl.reshape(values, (1, BLOCK // RUN, RUN))
+        first_bit = tl.arange(0, RUN)[None, None, :] * BITS
+        place = first_bit % 16  # within a half word, which a mantissa holds
+        mask = tl.full(place.shape, (1 << BITS) - 1, tl.int32) << place
+        codes = (tile[:, :, None] >> (first_bit - place).to(tile.dtype)).to(tl.int32) & mask
+        lift = ((-place + _LIFT + 127) << 23).to(tl.float32, bitcast=True)
+        sums = tl.sum(codes.to(tl.float32, bitcast=True) * (values * lift), 2)
+        groups = rows.to(tl.int64)[:, None] * (COLUMNS // GROUP)
+        groups += _runs(start, COLUMNS, BLOCK)[None, :] // (GROUP // RUN)
+        middle = 1 << BITS - 1 if zero is None else tl.load(zero + groups)
+        terms = (sums * _REST - tl.sum(values, 2) * middle) * tl.load(scale + groups).to(tl.float32)
+    return terms
+
+
+@triton.jit
+def matrix_vector(
+    out: tl.tensor, x: tl.tensor, data: tl.tensor, bias: tl.tensor, scale: tl.tensor, zero: tl.tensor,
+    order: tl.tensor, gain: tl.tensor, shift: tl.tensor, residual: tl.tensor,
+    tokens: int, x_stride: int, eps: float, cap: float,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr,
+    GROUP: tl.constexpr, NORM: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    rows = output if OUTPUTS % ROWS == 0 else tl.minimum(output, OUTPUTS - 1)
+    # The first tile is on its way while the kernel before this one finishes.
+    tile = _load_tile(data, rows, 0, COLUMNS, FORMAT, BLOCK)
+    if GATED:
+        up_tile = _load_tile(data, OUTPUTS + rows, 0, COLUMNS, FORMAT, BLOCK)
+    await_inputs(PDL)
+    token = tl.zeros((1, 1), tl.int32)
+    # RMSNorm's factor is one number, so its squares are summed on the way and it is applied last.
+    LATE: tl.constexpr = NORM == "rms" and COLUMNS == INPUTS
+    if NORM != "" and not LATE:
+        mean, factor = moments(x + token, eps, INPUTS, NORM, BLOCK)
+    squares = tl.zeros((1, BLOCK), tl.float32)
+    total = tl.zeros((ROWS, BLOCK if FORMAT == "dense" else BLOCK // RUN), tl.float32)
+    up_total = total
+    for start in tl.static_range(0, COLUMNS, BLOCK):
+        if start > 0:
+            tile = _load_tile(data, rows, start, COLUMNS, FORMAT, BLOCK)
+            if GATED:
+                up_tile = _load_tile(data, OUTPUTS + rows, start, COLUMNS, FORMAT, BLOCK)
+        values, columns, live = load_inputs(x, order, start, COLUMNS, BLOCK)
+        values = values.to(tl.float32)
+        if LATE:
+            squares += values * values
+            values = affine(values, gain, shift, columns, live)
+        elif NORM != "":
+            values = affine((values - mean) * factor, gain, shift, columns, live)
+        total += _products(tile, values, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
+        if GATED:
+            up_total += _products(up_tile, values, scale, zero, OUTPUTS + rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
+    y, up = tl.sum(total, 1)[None, :], tl.sum(up_total, 1)[None, :]
+    if LATE:
+        factor = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+        y, up = y * factor, up * factor
+    finish(y, up, out, bias, scale, residual, token, tokens, output, cap, OUTPUTS, FORMAT, FUNCTION, GATED)
