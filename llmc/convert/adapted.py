@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from llmc.convert.tables import equal, is_tied, table_names
 from llmc.core.adapter import Adapter, finite, short, table_checksums
 from llmc.core.adapter_sites import Slots
 from llmc.core.errors import LlmcError
@@ -31,12 +32,12 @@ def apply_replacements(
     if _SCORE in saved:
         changes |= _classifier_settings(adapter, architecture, saved[_SCORE].shape[0])
         result[_SCORE] = saved.pop(_SCORE)
-    table, head = _table_names(architecture, tensors)
+    table, head = table_names(architecture, tensors)
     if table in tensors and (table in saved or head in saved):
         has_head = architecture.head == "language" and not changes
         changes |= _replace_tables(adapter, architecture, result, saved, has_head)
     for name, weight in saved.items():
-        if name not in tensors or tensors[name].dtype not in (*DTYPES.values(), np.float64):
+        if not _is_dense(tensors, name):
             adapter.reject(f"replaces {name}, which this model does not have, or has quantised")
         if weight.shape != tensors[name].shape:
             adapter.reject(f"has a {name} of shape {list(weight.shape)}, and this model {list(tensors[name].shape)}")
@@ -50,12 +51,16 @@ def apply_replacements(
 def note_tables(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight]) -> None:
     """Let slots tell whether the tables in an adapter's file are still those of the base model."""
     architecture = find_architecture(config)
-    table, head = _table_names(architecture, tensors)
+    table, head = table_names(architecture, tensors)
     sums = {short(name): table_checksums(tensors[name]) for name in (table, head) if name in tensors}
-    if architecture.config.flag("tie_word_embeddings") and short(table) in sums:
+    if table in tensors and is_tied(architecture, tensors):
         sums[head] = sums[short(table)]
     for graph in graphs:
         replace(Slots.of(graph), tables=sums).store(graph)
+
+
+def _is_dense(tensors: dict[str, Weight], name: str) -> bool:
+    return name in tensors and tensors[name].dtype in (*DTYPES.values(), np.float64)
 
 
 def _checked(name: str, weight: Weight) -> Weight:
@@ -66,12 +71,6 @@ def _checked(name: str, weight: Weight) -> Weight:
         return rows
 
     return weight.map(check)
-
-
-def _table_names(architecture: Architecture, tensors: dict[str, Weight]) -> tuple[str, str]:
-    family = architecture.family
-    places = [f"{prefix}.{family.embedding}.weight".lstrip(".") for prefix in family.prefixes]
-    return next((name for name in places if name in tensors), places[0]), f"{family.language_head}.weight"
 
 
 def _classifier_settings(adapter: Adapter, architecture: Architecture, labels: int) -> dict[str, Any]:
@@ -92,15 +91,15 @@ def _replace_tables(
     adapter: Adapter, architecture: Architecture, tensors: dict[str, Weight], saved: dict[str, Weight], has_head: bool
 ) -> dict[str, Any]:
     """Move the embedding table and the language head from `saved` to `tensors`. Returns the config's changes."""
-    table, head = _table_names(architecture, tensors)
+    table, head = table_names(architecture, tensors)
     new = {name: saved.pop(name) for name in (table, head) if name in saved}
-    tied = has_head and architecture.config.flag("tie_word_embeddings")
+    tied = has_head and is_tied(architecture, tensors)
     if tied:
         # As in PEFT: a trained copy stands alone, and any other tensor overwrites the one that both share.
         shared = [w for name, w in new.items() if adapter.config.keeps_tied or not adapter.config.copies(name)]
         new = dict.fromkeys((table, head), (shared or [tensors[table]])[-1]) | new
-    if not has_head and new.pop(head, None):
-        adapter.reject(f"replaces {head}, which this model does not have")
+    if head in new and not (tied or (has_head and _is_dense(tensors, head))):
+        adapter.reject(f"replaces {head}, which this model does not have, or has quantised")
     vocabulary = max(weight.shape[0] for weight in new.values())
     for name in (table, head) if has_head else (table,):
         weight = new.get(name) or tensors.get(name)
@@ -109,12 +108,8 @@ def _replace_tables(
         if weight is None or weight.shape != (vocabulary, architecture.config.hidden):
             found = f"{name} has the shape {list(weight.shape)}" if weight else f"{name} is quantised"
             raise LlmcError(
-                f"The tables of the adapter {adapter.folder} do not fit this model, where {found}. Was it trained "
-                "on another base model? One that adds tokens must be saved with `save_embedding_layers=True`."
+                f"The adapter {adapter.folder} brings {' and '.join(new)} for {vocabulary} tokens, but {found}. Is it "
+                "for another base model? One that adds tokens must be saved with `save_embedding_layers=True`."
             )
         tensors[name] = weight
-    return {"vocab_size": vocabulary, "tie_word_embeddings": tied and _equal(tensors[table], tensors[head])}
-
-
-def _equal(first: Weight, second: Weight) -> bool:
-    return first is second or all(np.array_equal(first.rows(*run), second.rows(*run)) for run in first.runs())
+    return {"vocab_size": vocabulary, "tie_word_embeddings": tied and equal(tensors[table], tensors[head])}

@@ -15,14 +15,15 @@ from llmc.convert.locate import locate
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
-from llmc.core.adapter import CONFIG_FILE, WEIGHT_FILES, read_adapter
-from llmc.core.errors import LlmcError
+from llmc.core.adapter import CONFIG_FILE, WEIGHT_FILES, Adapter, read_adapter
+from llmc.core.errors import LlmcError, warn
 from llmc.core.graph_files import save_graph, weight_bytes
 from llmc.core.manifest import is_engine, write_manifest
 from llmc.core.memory import format_bytes
 from llmc.core.options import BuildOptions
 from llmc.core.staging import staged_folder
 from llmc.core.version import VERSION
+from llmc.graphs.models import find_architecture
 
 
 def build_engine(
@@ -49,7 +50,7 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     if not folder.is_dir() or is_engine(folder):
         raise LlmcError(f"{folder} is {'an engine' if folder.is_dir() else 'a file'}. Give a checkpoint's folder.")
     config, tensors = read_config(folder), open_weights(folder)
-    adapter = None
+    adapter, base_vocabulary = None, find_architecture(config).config.vocabulary
     if options.lora:
         adapter = read_adapter(
             locate(options.lora, None, lambda files: [CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_PATTERNS])
@@ -68,8 +69,8 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
             f"The engine needs {format_bytes(needed)} of disk space, and {out.parent} has {format_bytes(free)} free. "
             "Free some, write elsewhere, or use --quantize."
         )
-    # An adapter that adds vocabulary comes with the tokenizer that knows it.
-    no_text = (adapter is None or export_tokenizer(adapter.folder, out)) and export_tokenizer(folder, out)
+    grown = planned.manifest.vocab_size > base_vocabulary
+    no_text = _export_tokenizer(folder, adapter, grown, out)
     manifest = replace(
         planned.manifest,
         no_text=no_text or None,
@@ -80,3 +81,19 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     for rank, graph in enumerate(planned.graphs):
         save_graph(graph, manifest.rank_folder(out, rank))
     write_manifest(out, replace(manifest, backend=compile_graphs(out, manifest)))
+
+
+def _export_tokenizer(checkpoint: Path, adapter: Adapter | None, grown: bool, out: Path) -> str | None:
+    """An adapter's own tokenizer knows its added tokens and its chat template, so it comes first."""
+    if adapter is None:
+        return export_tokenizer(checkpoint, out)
+    failure = export_tokenizer(adapter.folder, out)
+    if failure is None:
+        return None
+    no_text = export_tokenizer(checkpoint, out)
+    if not no_text and (grown or any(any(adapter.folder.glob(pattern)) for pattern in TOKENIZER_PATTERNS)):
+        warn(
+            f"{adapter.folder} has no usable tokenizer, so the engine has the base model's, without any tokens or "
+            f"chat template that the adapter adds. {failure}"
+        )
+    return no_text

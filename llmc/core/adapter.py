@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -95,7 +96,7 @@ class Adapter:
 
 def read_adapter(folder: Path) -> Adapter:
     """Everything is checked but the values, which stay on disk."""
-    if not (folder / CONFIG_FILE).exists():
+    if not os.path.exists(folder / CONFIG_FILE):  # noqa: PTH110 (Path.exists raises on some paths)
         raise LlmcError(f"{folder} is not a PEFT adapter's folder: there is no {CONFIG_FILE} in it.")
     config = AdapterConfig(folder / CONFIG_FILE)
     path = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
@@ -130,7 +131,8 @@ def _pair(path: Path, config: AdapterConfig, module: str, table: bool, halves: d
             f"The tensors for {module} in {path} have the shapes {list(a.shape)} and {list(b.shape)}, "
             f"but `r` and `rank_pattern` in {CONFIG_FILE} give it rank {rank}."
         )
-    if _IN_LAYER.search(module) and not config.targets(module):
+    follows_table = config.keeps_tied and not _IN_LAYER.search(module)  # PEFT then lists the table alone
+    if not (config.targets(module) or follows_table):
         config.refuse("target_modules", f"it to cover {module}, which has tensors that PEFT would leave out")
     return Factors(module, a, b, config.scale(module), table)
 

@@ -53,7 +53,7 @@ class AdapterConfig:
             )
         for key, value in self._values.items():
             if value and key not in _READ | _INERT:
-                self.refuse(key, "it to be off, since that option is not implemented. Merge the adapter with PEFT")
+                self.refuse(key, "it to be off, since it implements no such option. Merge the adapter with PEFT")
         self.classifies = self._get("task_type") == "SEQ_CLS"
         self.keeps_tied = self._flag("ensure_weight_tying")
 
@@ -79,7 +79,7 @@ class AdapterConfig:
         return any(f".{name}." in f".{module}." for name in self._list("modules_to_save", str))
 
     def targets(self, module: str) -> bool:
-        """Whether PEFT adapts a projection inside a numbered layer."""
+        """Whether PEFT adapts this Linear or Embedding."""
         if self._names("exclude_modules", module) or self.copies(module):
             return False
         targets = self._get("target_modules")

@@ -42,7 +42,7 @@ class Projection:
             "order": None if matrix.order is None else Weight.of(matrix.order),
         }
         weights = [constant(graph, f"{matrix.name}.{part}", weight) for part, weight in parts.items()]
-        op = Linear(matrix.format, int(matrix.round_input), matrix.input_scale)
+        op = Linear(matrix.format, int(matrix.round_input))
         return self._attach(op.node(x, *weights, before=before))
 
     def lookup(self, op: Embed, tokens: ir.Value, embeds: ir.Value, before: ir.Node | None = None) -> ir.Value:

@@ -8,6 +8,8 @@ from llmc.core.manifest import Manifest
 from llmc.runtime.jobs import LoadedAdapter
 from llmc.runtime.loop import Loop
 
+MAX_NAME_LENGTH = 4096  # the command line names an adapter by its path
+
 
 class AdapterTable:
     def __init__(self, manifest: Manifest, loop: Loop) -> None:
@@ -19,8 +21,9 @@ class AdapterTable:
         return list(self._by_name)
 
     def find(self, name: str | None) -> LoadedAdapter | None:
-        if name is None:
-            return None
+        return None if name is None else self._loaded(name)
+
+    def _loaded(self, name: str) -> LoadedAdapter:
         adapter = self._by_name.get(name) if isinstance(name, str) else None
         if adapter is None:
             raise LlmcError(f"No adapter {brief(name)} is loaded. Loaded: {', '.join(self.names) or 'none'}.")
@@ -29,8 +32,10 @@ class AdapterTable:
     def load(self, name: str, folder: Path) -> None:
         if not self._manifest.adapter_slots:
             raise LlmcError("This engine has no room for adapters. Build it with --adapter-slots N.")
-        if not isinstance(name, str) or not name:
-            raise LlmcError(f"An adapter's name must be a string, not {brief(name)}.")
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+            raise LlmcError(
+                f"An adapter's name must be a string of 1 to {MAX_NAME_LENGTH} characters, not {brief(name)}."
+            )
         self._loop.call(lambda: self._fill(name, folder))
 
     def _fill(self, name: str, folder: Path) -> None:
@@ -52,8 +57,7 @@ class AdapterTable:
         """Requests that already run with it finish with it."""
 
         def remove() -> None:
-            if adapter := self.find(name):
-                adapter.loaded = False
-                del self._by_name[name]
+            self._loaded(name).loaded = False
+            del self._by_name[name]
 
         self._loop.call(remove)

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from llmc.core import graph as graphs
 from llmc.core.adapter import Adapter, short
 from llmc.core.adapter_sites import Site, Slots
-from llmc.core.batch import BATCH_INPUTS
 from llmc.core.graph import batch_input, constant, graph_input, inputs
 from llmc.core.options import BuildOptions
 from llmc.core.weights import Array, Weight
@@ -27,11 +26,10 @@ def add_adapter_slots(graph: ir.Graph, adapter: Adapter | None, options: BuildOp
         _add_unmerged(graph, adapter, set(json.loads(graph.metadata_props.pop(UNMERGED))))
     if not options.adapter_slots:
         return
-    sites, head = [], None
+    sites: list[Site] = []
+    head = None
     for node, projection in projections(graph):
         (rows, outputs), dtype = Spec.of(node.outputs[0])
-        if _ADAPTERS[rows] not in BATCH_INPUTS:
-            continue
         site = _site(node, projection, f"adapter.{len(sites)}", options.adapter_rank)
         if projection.role == "scores" and outputs <= _MAX_REPLACED_LABELS:
             site, head = replace(site, rank=max(site.rank, outputs)), (site.parts[0].module, str(inputs(node)[1].name))
@@ -46,7 +44,7 @@ def _add_unmerged(graph: ir.Graph, adapter: Adapter, modules: set[str]) -> None:
         changed = modules & {short(origin.module) for origin in projection.matrix.origins}
         if changed:
             rank = max(adapter.factors[module].rank for module in changed)
-            site = _site(node, projection, f"{projection.matrix.origins[0].module}:{node.name}.lora", rank)
+            site = _site(node, projection, f"{node.name}.lora", rank)
             dtype = Spec.of(node.outputs[0]).dtype
             weights = [constant(graph, name, _weight(site, name, adapter, changed, dtype)) for name in site.shapes()]
             _follow(node, None, *weights)

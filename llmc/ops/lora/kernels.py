@@ -2,6 +2,7 @@
 
 In decoding both are bound by latency. So `_shrink` spreads slots and inputs over many programs, and
 `_expand` fetches several slots at once, where a loop would wait for each. Neither reads an unused slot.
+`adapters` is uploaded before a step and no kernel writes it, so like a weight it may be read early.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def lora(
         _expand, (tiles, triton.cdiv(max(sizes), block), len(ups)), out, y, low, adapters, *(*ups, *ups, *ups)[:3],
         tokens, SLOTS=slots, RANK=rank, PARTS=len(ups), SECOND=second, THIRD=third, OUTPUTS=outputs, SPLITS=splits,
         TOKENS=token_tile, GROUP=min(triton.next_power_of_2(slots), (128 if narrow else 64) // rank_tile),
-        RANKS=rank_tile, BLOCK=block, num_stages=1,
+        RANKS=rank_tile, BLOCK=block, num_stages=1, num_warps=4 if token_tile == 16 else 8,
     )  # fmt: skip
 
 
@@ -60,11 +61,11 @@ def _shrink(
     TOKENS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`low[split, token]` is one share of the inputs' product with the token's own `down`."""
-    await_inputs(PDL)
     RANK_TILES: tl.constexpr = (RANK + RANKS - 1) // RANKS
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     slot, split = tl.program_id(1) // RANK_TILES, tl.program_id(2)
     mine = _slots_of(adapters, token, tokens) == slot
+    await_inputs(PDL)
     if tl.max(mine.to(tl.int32)) == 0:
         return
     r = tl.program_id(1) % RANK_TILES * RANKS + tl.arange(0, RANKS)[None, :]
@@ -91,7 +92,6 @@ def _expand(
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The second and third parts start at the columns `SECOND` and `THIRD`. `GROUP` slots make one product."""
-    await_inputs(PDL)
     part, offset, size = tl.program_id(2), 0, SECOND
     if part == 1:
         up, offset, size = second_up, SECOND, THIRD - SECOND
@@ -102,22 +102,26 @@ def _expand(
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slots = _slots_of(adapters, token, tokens)
-    place, mask = token.to(tl.int64) * OUTPUTS + offset + columns, (token < tokens) & (columns < size)
-    total = tl.load(y + place, mask, 0.0).to(tl.float32)
     wide = tl.arange(0, GROUP * RANKS)
-    for start in range(0, RANK, RANKS):
-        r = start + tl.arange(0, RANKS)[None, :]
-        shrunk = tl.zeros((TOKENS, RANKS), tl.float32)
-        for split in tl.static_range(SPLITS):
-            shrunk += tl.load(
-                low + ((split * tokens + token) * PARTS + part) * RANK + r, (slots >= 0) & (r < RANK), 0.0
-            )
-        repeated = tl.broadcast_to(shrunk[:, None, :], (TOKENS, GROUP, RANKS)).reshape(TOKENS, GROUP * RANKS)
-        for group in range(0, SLOTS, GROUP):
-            slot, row = group + wide // RANKS, start + wide % RANKS
-            mine = slots == slot[None, :]
-            used = (tl.max(mine.to(tl.int32), 0) > 0) & (slot < SLOTS) & (row < RANK)
-            rows = up + (slot * RANK + row).to(tl.int64)[:, None] * size
-            weights = tl.load(rows + columns, used[:, None] & (columns < size), 0.0)
-            total = tl.dot(tl.where(mine, repeated, 0.0).to(weights.dtype), weights, total, input_precision="ieee")
+    total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for group in range(0, SLOTS, GROUP):
+        slot = group + wide // RANKS
+        mine = slots == slot[None, :]
+        used = (tl.max(mine.to(tl.int32), 0) > 0) & (slot < SLOTS)
+        if tl.max(used.to(tl.int32)) > 0:
+            for start in range(0, RANK, RANKS):
+                row, r = start + wide % RANKS, start + tl.arange(0, RANKS)[None, :]
+                rows = up + (slot * RANK + row).to(tl.int64)[:, None] * size
+                weights = tl.load(rows + columns, (used & (row < RANK))[:, None] & (columns < size), 0.0)
+                await_inputs(PDL)  # so the first weights arrive while `_shrink` runs
+                shrunk = tl.zeros((TOKENS, RANKS), tl.float32)
+                for split in tl.static_range(SPLITS):
+                    share = low + ((split * tokens + token) * PARTS + part) * RANK
+                    shrunk += tl.load(share + r, (slots >= 0) & (r < RANK), 0.0)
+                repeated = tl.broadcast_to(shrunk.to(weights.dtype)[:, None, :], (TOKENS, GROUP, RANKS))
+                own = tl.where(mine, repeated.reshape(TOKENS, GROUP * RANKS), 0.0).to(weights.dtype)
+                total = tl.dot(own, weights, total, input_precision="ieee")
+    await_inputs(PDL)
+    place, mask = token.to(tl.int64) * OUTPUTS + offset + columns, (token < tokens) & (columns < size)
+    total += tl.load(y + place, mask, 0.0).to(tl.float32)
     tl.store(out + place, total.to(out.dtype.element_ty), mask)
