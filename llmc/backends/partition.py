@@ -42,13 +42,14 @@ class Piece:
             twin.meta.update(node.meta)
             graph.append(twin)
             copies.update(zip(node.outputs, outputs, strict=True))
-        graph.outputs.extend(copy for value in self.outputs if (copy := copies[value]) is not None)
+        graph.outputs.extend(made for value in self.outputs if (made := copies[value]) is not None)
         return graph.clone()  # only a graph's constructor reserves its inputs' names against new values
 
 
 def partition(graph: ir.Graph, host: Callable[[ir.Node], Hashable | None]) -> list[Piece | ir.Node]:
     """Neighbours to which `host` gives one answer become a piece. A node for which it gives None stays alone."""
     steps: list[Piece | ir.Node] = []
-    for key, nodes in groupby(graph, host):
-        steps += nodes if key is None else [Piece.of(list(nodes))]
+    for key, group in groupby(graph, host):
+        nodes = list(group)
+        steps += nodes if key is None else [Piece.of(nodes)]
     return steps

@@ -78,7 +78,7 @@ class Adapter:
         else:
             role = _INPUTS[type(self.op)][pos]
             allowed = {"x": [x], "cache": [x, "FP8"]}.get(role, [role])
-        return bool(desc.format == self.trt.TensorFormat.LINEAR and desc.type.name in allowed)
+        return desc.format.name == "LINEAR" and desc.type.name in allowed
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Nothing is prepared ahead: kernels are compiled at their first launch."""
@@ -122,7 +122,7 @@ def creators(trt: Any) -> list[Any]:
     bases = (Adapter, trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
     plugin = type("Plugin", bases, {"trt": trt})
 
-    class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
+    class Creator(trt.IPluginCreatorV3One):
         def __init__(self, kind: type[Op]) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.kind = kind

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmc.backends.tensorrt.compile import compile_engines
+from llmc.backends.tensorrt.library import choose_library
 from llmc.core.manifest import Manifest
 from llmc.core.options import LoadOptions
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from llmc.backends.cuda.gpu import Gpu
     from llmc.backends.cuda.model import Model
 
-__all__ = ["compile_engines", "load_model"]
+__all__ = ["choose_library", "compile_engines", "load_model"]
 
 
 def load_model(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Model:

@@ -80,7 +80,7 @@ def shown_progress(trt: Any, config: Any) -> Iterator[None]:
     bars = Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
     tasks = {}
 
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+    class Monitor(trt.IProgressMonitor):
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             tasks[phase] = bars.add_task(phase, total=steps)
 

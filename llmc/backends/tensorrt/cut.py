@@ -48,10 +48,11 @@ def cut(folder: Path, manifest: Manifest, host: Host) -> list[Binding]:
     """Write a rank's steps, and `piece-N.onnx` for each distinct piece. Returns one binding for each of those."""
     graph = load_graph(folder)
     _arrange(graph, manifest, host)
-    served = list(graph.outputs)
+    served = len(graph.outputs)
     expose_taps(graph)
     pieces = [step for step in partition(graph, host) if isinstance(step, Piece)]
-    del graph.outputs[len(served) :]
+    while len(graph.outputs) > served:
+        graph.outputs.pop()
 
     distinct: dict[Hashable, Binding] = {}
     signed: dict[str, int] = {}

@@ -54,7 +54,7 @@ def installed(name: str) -> Library | None:
     except (ImportError, OSError):
         return None
 
-    class Logger(trt.ILogger):  # type: ignore[misc]
+    class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: deque[str] = deque(maxlen=4)

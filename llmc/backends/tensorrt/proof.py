@@ -1,15 +1,18 @@
 """An engine's proof of itself: a prefill and a decode step that must agree with llmc's own kernels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
+from llmc.backends.cuda.arena import sized
 from llmc.backends.cuda.gpu import Gpu
-from llmc.backends.cuda.program import Program, sized
+from llmc.backends.cuda.program import Program, Step
 from llmc.backends.tensorrt.steps import DECODE_ROWS
-from llmc.core.batch import BATCH_INPUTS
+from llmc.core.batch import BATCH_INPUTS, empty_batch
 from llmc.core.graph import caches
 from llmc.core.manifest import Manifest
 from llmc.ops import Collective, Op, op_of
@@ -45,7 +48,7 @@ def trial(graph: ir.Graph, weights: Tensors, manifest: Manifest, gpu: Gpu) -> li
         fed = {name: tensor.to(gpu.device) for name, tensor in batch.items()}
         rows = {str(x.name): given[str(x.name)][: size["tokens"]] for x in graph.inputs if _is_residual(x)}
         steps, outputs = program.bind(size, given | rows | fed, arena)
-        replays.append((gpu.capture(lambda steps=steps: [step() for step in steps]), outputs, fed))  # type: ignore[misc,arg-type]
+        replays.append((gpu.capture(partial(_run_all, steps)), outputs, fed))
     for memory in (arena, *(given[str(cache.name)] for cache in caches(graph))):
         memory.view(torch.uint8).zero_()
 
@@ -74,30 +77,33 @@ def disagreement(actual: list[Tensors], expected: list[Tensors], manifest: Manif
     return None
 
 
+def _run_all(steps: Sequence[Step]) -> None:
+    for step in steps:
+        step()
+
+
 def _batches(manifest: Manifest) -> list[Tensors]:
     """Sequences of one block each, enough of them to need the prefill profile. Then a token more for two."""
     length = min(manifest.block_size, manifest.max_seq_len) - 1
-    generator = torch.Generator().manual_seed(0)
 
     def batch(count: int, start: int, stop: int) -> Tensors:
-        sequence = torch.arange(count).repeat_interleave(stop - start)
-        positions, edges = torch.arange(start, stop).repeat(count), torch.arange(count + 1) * (stop - start)
-        table = torch.zeros(-(-manifest.max_seq_len // manifest.block_size), count)
-        table[0] = torch.arange(count) + 1
-        adapters = sequence % 2 - 1
-        tensors = {
-            "token_ids": torch.randint(manifest.vocab_size, positions.shape, generator=generator),
-            "positions": positions,
-            "slots": (sequence + 1) * manifest.block_size + positions,
-            "adapters": adapters,
-            "query_starts": edges,
-            "context_lens": torch.full((count,), stop),
-            "logit_rows": edges[1:] - 1,
-            "logit_adapters": adapters[edges[1:] - 1],
-            "hidden_rows": torch.arange(len(positions)),
-            "block_table": table.T,
-        }
-        return {name: tensor.to(torch.int32) for name, tensor in tensors.items()}
+        sequence = np.repeat(np.arange(count), stop - start)
+        positions, edges = np.tile(np.arange(start, stop), count), np.arange(count + 1) * (stop - start)
+        table = np.zeros((count, -(-manifest.max_seq_len // manifest.block_size)))
+        table[:, 0] = np.arange(count) + 1
+        made = replace(
+            empty_batch(),
+            token_ids=np.random.default_rng(start).integers(manifest.vocab_size, size=len(positions)),
+            positions=positions,
+            slots=(sequence + 1) * manifest.block_size + positions,
+            adapters=sequence % 2 - 1,
+            query_starts=edges,
+            context_lens=np.full(count, stop),
+            block_table=table,
+            logit_rows=edges[1:] - 1,
+            hidden_rows=np.arange(len(positions)),
+        )
+        return {name: torch.from_numpy(getattr(made, name).astype(np.int32)) for name in BATCH_INPUTS}
 
     return [batch(DECODE_ROWS // length + 1, 0, length), batch(2, length, length + 1)]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from llmc.backends.tensorrt.library import Library, recall, remember
-from llmc.backends.tensorrt.steps import DECODE_ROWS
+from llmc.backends.tensorrt.steps import profile_for
 from llmc.plugins_trt.pointers import on_stream, tensor_at
 
 Tensors = Mapping[str, torch.Tensor]
@@ -31,15 +31,15 @@ class EngineRunner:
         self._listener = _listener(library.trt)
         if library.rtx:  # it compiles its kernels when a context is made, unless this cache has them
             self._kernels_file = f"kernels-{hashlib.sha256(data).hexdigest()[:32]}"
-            self._configs = [self._engine.create_runtime_config() for _ in range(2)]
-            self._kernels = self._configs[0].create_runtime_cache()
+            configs = [self._engine.create_runtime_config() for _ in range(2)]
+            self._kernels, self._configs = configs[0].create_runtime_cache(), configs
             if stored := recall(self._kernels_file):
                 self._kernels.deserialize(stored)
 
     def run(self, inputs: Tensors, outputs: Tensors, taps: Tensors, scratch: torch.Tensor) -> None:
         check, stream = self._library.check, torch.cuda.current_stream().cuda_stream
         shapes = tuple(tuple(tensor.shape) for tensor in inputs.values())
-        context = self._context(shapes, int(len(next(iter(outputs.values()))) > DECODE_ROWS), stream)
+        context = self._context(shapes, profile_for(inputs), stream)
         if self._held.get(context) != (shapes, scratch.data_ptr()):
             for name, shape in zip(inputs, shapes, strict=True):
                 if -1 in tuple(self._engine.get_tensor_shape(name)):
@@ -82,7 +82,7 @@ class EngineRunner:
 
 
 def _listener(trt: Any) -> Any:
-    class Listener(trt.IDebugListener):  # type: ignore[misc]
+    class Listener(trt.IDebugListener):
         targets: Tensors
 
         def process_debug_tensor(self, at: int, where: Any, dtype: Any, shape: Any, name: str, stream: int) -> None:

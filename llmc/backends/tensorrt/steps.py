@@ -18,8 +18,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 STEPS_FILE = "steps.onnx"
-# Steps with no more rows than this run in an engine's first optimisation profile, and others in its second.
 DECODE_ROWS = 256
+
+
+def profile_for(inputs: Mapping[str, Tensor]) -> int:
+    """An engine's optimisation profile for a step: decode or prefill. Its first input is always an activation."""
+    return int(len(next(iter(inputs.values()))) > DECODE_ROWS)
 
 
 class Runner(Protocol):
