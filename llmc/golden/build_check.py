@@ -1,10 +1,12 @@
 """`llmc build --check`: records a golden, and holds the new engine to it before the engine is kept."""
 
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from llmc.core.errors import CheckFailed
+from llmc.convert.settings import gpu_is_visible
+from llmc.core.errors import CheckFailed, LlmcError
 from llmc.core.options import BuildOptions
 from llmc.golden.check import check
 from llmc.golden.record import record_checkpoint
@@ -14,7 +16,12 @@ from llmc.golden.subject import Subject
 
 
 def checker(model: str, options: BuildOptions) -> Callable[[Path], None]:
-    """A checkpoint that has no reference is refused now, before the build."""
+    """A check that could not run is refused now, before the build."""
+    if options.target not in ("auto", "cpu") and not gpu_is_visible() and not os.environ.get("TRITON_INTERPRET"):
+        raise LlmcError(
+            f"--check runs the engine, and no GPU is visible for the {options.target} target. "
+            "Build without it, and run `llmc golden check` where there is one."
+        )
     reference = ReferenceOptions(lora=options.lora, revision=options.revision)
     subject = Subject(model, reference, options.max_seq_len)
 

@@ -77,18 +77,19 @@ def _measure(replay: Replay, cases: list[Case], tasks: list[Task]) -> Errors:
     pairs, pools = list(zip(cases, tasks, strict=True)), "generate" not in manifest.heads
     for pair in pairs:
         run([pair], "prefill", "decode", pools)
-    run(pairs, "batch prefill", "batch decode", pools)
+    if len(pairs) > 1:
+        run(pairs, "batch prefill", "batch decode", pools)
     if manifest.causal:
         # Odd and about half the longest prompt, so that chunks start inside blocks.
-        with replay.steps_of(max(len(case.prompt) for case in cases) // 2 | 1):
+        with replay.steps_of((max(len(case.prompt) for case in cases) + 1) // 2 | 1):
             prompts_only = [(case, replace(task, new_tokens=min(task.new_tokens, 1))) for case, task in pairs]
             run(prompts_only, "chunked prefill", "chunked prefill", hidden=True)
-    prompts = [case.prompt for case in cases]
+    prompts, path = [case.prompt for case in cases], "batch prefill" if len(cases) > 1 else "prefill"
     for case, embedding in zip(cases, replay.read("embed", prompts), strict=True):
-        errors.add_embedding(embedding, case.embeddings[POOLINGS.index(manifest.pooling)], "batch prefill")
+        errors.add_embedding(embedding, case.embeddings[POOLINGS.index(manifest.pooling)], path)
     if manifest.classifier:
         expected = np.stack([case.scores for case in cases])
-        errors.add_scores(np.stack(replay.read("classify", prompts)), expected, "batch prefill")
+        errors.add_scores(np.stack(replay.read("classify", prompts)), expected, path)
     return errors
 
 

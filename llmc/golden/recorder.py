@@ -9,8 +9,10 @@ from __future__ import annotations
 import json
 import platform
 import sys
-from importlib import metadata
+import uuid
+from importlib import import_module, metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -63,14 +65,22 @@ def _stored(request: dict[str, Any]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _load(request: dict[str, Any]) -> torch.nn.Module:
-    folder, dtype, own_code = request["folder"], getattr(torch, request["dtype"]), request["kind"] == "remote-code"
-    if own_code:
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+def _own_code(folder: str, module: str) -> ModuleType:
+    """The folder as a package. transformers 4 would import a copy, which lacks the imports of its imports."""
+    package = ModuleType(f"checkpoint_{uuid.uuid4().hex}")
+    package.__path__ = [folder]
+    sys.modules[package.__name__] = package
+    setting, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return import_module(f"{package.__name__}.{module}")
+    finally:
+        sys.dont_write_bytecode = setting
 
-        model_class = get_class_from_dynamic_module(request["class"], folder)
-    else:
-        model_class = getattr(transformers, request["class"])
+
+def _load(request: dict[str, Any]) -> torch.nn.Module:
+    folder, dtype = request["folder"], getattr(torch, request["dtype"])
+    module, _, name = request["class"].rpartition(".")
+    model_class = getattr(_own_code(folder, module) if module else transformers, name)
     config = model_class.config_class.from_dict(request["config"])
     options = {"config": config, "attn_implementation": "eager", "output_loading_info": True}
     options["torch_dtype" if transformers.__version__.startswith("4.") else "dtype"] = dtype

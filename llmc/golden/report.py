@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from llmc.golden.measures import Errors
 from llmc.golden.tolerances import Tolerance
 
 PATHS = ("prefill", "decode", "chunked prefill", "batch prefill", "batch decode")
+_LEAST_ROWS = 8
 _HEADS = ("final norm", "logits", "embed", "scores")
 _LABELS = {"mean": "mean error", "worst": "worst error", "scale": "scale error", "kl": "KL divergence"}
 
@@ -22,12 +24,30 @@ class Result:
     stage: str
     layer: int  # the embedding counts as layer 0, and the heads as one past the last
     path: str
+    rows: int
     values: dict[str, float]
-    faults: list[str]
+    tolerance: Tolerance
+    sampled_wrongly: bool
 
     @property
     def finite(self) -> bool:
         return all(map(math.isfinite, self.values.values()))
+
+    @property
+    def judged(self) -> dict[str, float]:
+        """An average over a few rows is as noisy as one row, so those answer to the limit for one."""
+        return self.values if self.rows >= _LEAST_ROWS else {"worst": self.values["worst"]}
+
+    @property
+    def faults(self) -> list[str]:
+        if not self.finite:
+            return ["NaN or infinity"]
+        faults = [
+            f"{_LABELS[name]} {value:.2g} (limit {limit:.2g})"
+            for name, value in self.judged.items()
+            if abs(value) > (limit := getattr(self.tolerance, name))
+        ]
+        return faults + ["a greedy token that is not the best of the engine's own logits"] * self.sampled_wrongly
 
 
 def judge(errors: Errors, layers: int, tolerance: Tolerance) -> list[Result]:
@@ -46,17 +66,11 @@ def judge(errors: Errors, layers: int, tolerance: Tolerance) -> list[Result]:
 @np.errstate(all="ignore")
 def _result(stage: str, layer: int, path: str, rows: dict[str, list[float]], tolerance: Tolerance) -> Result:
     values = {"mean": float(np.mean(rows["error"])), "worst": float(np.max(rows["error"]))}
-    values |= {name: float(np.mean(rows[kind])) for name, kind in (("scale", "length"), ("kl", "kl")) if kind in rows}
-    if not all(map(math.isfinite, values.values())):
-        return Result(stage, layer, path, values, ["NaN or infinity"])
-    faults = [
-        f"{_LABELS[name]} {value:.2g} (limit {limit:.2g})"
-        for name, value in values.items()
-        if abs(value) > (limit := getattr(tolerance, name))
-    ]
-    if any(rows.get("sampler", ())):
-        faults.append("a greedy token that is not the best of the engine's own logits")
-    return Result(stage, layer, path, values, faults)
+    if "length" in rows:
+        values["scale"] = float(np.median(rows["length"]))
+    if "kl" in rows:
+        values["kl"] = float(np.mean(rows["kl"]))
+    return Result(stage, layer, path, len(rows["error"]), values, tolerance, any(rows.get("sampler", ())))
 
 
 @dataclass(frozen=True)
@@ -71,7 +85,7 @@ class Report:
     changed_tensors: list[str]
     notes: list[str]
 
-    @property
+    @cached_property
     def failures(self) -> list[Result]:
         return [result for result in self.results if result.faults]
 
@@ -96,8 +110,8 @@ class Report:
     @property
     def summary(self) -> str:
         if self.passed:
-            worst = max(result.values["mean"] for result in self.results)
-            return f"Passed: the largest mean error is {worst:.2g} (limit {self.tolerance.mean:.2g})."
+            worst = max(result.values["worst"] for result in self.results)
+            return f"Passed: the worst error is {worst:.2g} (limit {self.tolerance.worst:.2g})."
         first = self.failures[0]
         text = f"First divergence: {first.stage}, in {', '.join(self.first_bad_paths)}: {'; '.join(first.faults)}."
         if broken := next((result for result in self.failures if not result.finite), None):
@@ -110,7 +124,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         def entry(result: Result) -> dict[str, Any]:
             values = {name: value if math.isfinite(value) else None for name, value in result.values.items()}
-            return {"stage": result.stage, "path": result.path, **values, "faults": result.faults}
+            return {"stage": result.stage, "path": result.path, "rows": result.rows, **values, "faults": result.faults}
 
         return {
             "passed": self.passed,

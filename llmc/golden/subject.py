@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from llmc.backends.executor import out_of_memory
 from llmc.convert.adapted import apply_replacements
 from llmc.convert.checkpoint_files import locate_checkpoint, open_weights, read_config
 from llmc.convert.locate import locate
@@ -14,7 +15,9 @@ from llmc.core.adapter import CONFIG_FILE, WEIGHT_FILES, read_adapter
 from llmc.core.errors import LlmcError
 from llmc.core.files import inside
 from llmc.core.manifest import is_engine
+from llmc.core.memory import free_host_bytes
 from llmc.core.options import BuildOptions
+from llmc.core.weights import DTYPES
 from llmc.golden.reference import OLD_CODE, ReferenceOptions
 from llmc.graphs.models import find_architecture
 
@@ -42,6 +45,10 @@ class Subject:
         build = BuildOptions("cuda", "float32", length, pooling="last")
         planned = plan(model, folder, config, open_checkpoint(folder, config, self.tensors), build, self._adapter)
         self.manifest, self.graphs = planned.manifest, planned.graphs
+        needed = self.manifest.parameters * DTYPES[options.dtype].itemsize
+        if options.device in (None, "cpu") and needed > (free := free_host_bytes()):
+            advice = "Run `llmc golden record` with --dtype bfloat16 or --device auto, then `llmc golden check`"
+            raise out_of_memory(f"The reference in {options.dtype}", needed, free, advice)
 
     def export_tokenizer(self, out: Path) -> str | None:
         """Returns why there is none. As in a build, an adapter's own tokenizer comes first."""

@@ -10,7 +10,7 @@ from llmc.golden.golden_file import Source
 class Tolerance:
     mean: float  # of the rows' relative errors
     worst: float  # the largest of them
-    scale: float  # the mean relative difference in length, with its sign, so that noise cancels
+    scale: float  # the median relative difference in length, with its sign, so that noise cancels
     kl: float  # the mean divergence of the next-token distributions, in nats
 
 
@@ -21,8 +21,8 @@ TOLERANCES = {
     "int8": Tolerance(0.1, 0.3, 2e-2, 2e-2),
     "fp8": Tolerance(0.1, 0.3, 2e-2, 2e-2),
     "int4": Tolerance(0.1, 0.3, 2e-2, 2e-2),
-    "activations": Tolerance(0.1, 0.3, 2e-2, 2e-2),
-    "cache": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "fp8 activations": Tolerance(0.1, 0.3, 2e-2, 2e-2),
+    "fp8 cache": Tolerance(0.1, 0.3, 2e-2, 2e-2),
 }
 
 
@@ -34,9 +34,9 @@ def roundings(engine: Source, reference: Source) -> list[str]:
         if side.quantization and not same_weights:
             found.add(side.quantization)
         if side.rounds_activations:
-            found.add("activations")
+            found.add("fp8 activations" if side.quantization == "fp8" else "int8")
         if side.rounds_cache:
-            found.add("cache")
+            found.add("fp8 cache")
     return [name for name in TOLERANCES if name in found]
 
 

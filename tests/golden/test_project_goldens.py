@@ -1,0 +1,38 @@
+"""Correct engines pass the goldens in `golden/`, on every target and dtype that can run."""
+
+import pytest
+
+from tests.golden.support import PROJECT, assert_passes
+from tests.support.checkpoints import CONFIGS, FIVE
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.kernels)])
+def test_float32(tiny, built, name, target):
+    result = assert_passes(built(tiny(name), target), PROJECT / f"{name}.golden")
+    assert result["reference"]["kind"] != "engine" and not result["notes"]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", FIVE)
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_16_bits(tiny, built, name, dtype):
+    result = assert_passes(built(tiny(name), "cuda", dtype), PROJECT / f"{name}.golden")
+    assert result["roundings"] == ["float32", dtype]
+
+
+def test_smollm2_on_cpu(smollm2, built):
+    result = assert_passes(built(smollm2), PROJECT / "smollm2.golden")
+    assert result["tokens"]["same"] == result["tokens"]["total"] > 0 and not result["notes"]
+
+
+@pytest.mark.kernels
+def test_smollm2_on_cuda(smollm2, built):
+    """One prompt of five tokens, since a step takes the interpreter ten seconds."""
+    assert_passes(built(smollm2, "cuda", max_seq_len=64), PROJECT / "smollm2-short.golden")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_smollm2_on_a_gpu(smollm2, built, dtype):
+    assert_passes(built(smollm2, "cuda", dtype), PROJECT / "smollm2.golden")
