@@ -23,7 +23,7 @@ class PackedCheckpoint(Checkpoint):
         super().__init__(tensors, where)
         self.scheme = scheme
         # A run of outputs is spread over a whole tensor, so the ones being written are held, still packed.
-        self._held, self._lock = lru_cache(maxsize=2)(Weight.read), threading.Lock()
+        self._held, self._lock = lru_cache(maxsize=4)(Weight.read), threading.Lock()
 
     def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
         return self._unpack(module, *shape) if f"{module}.qweight" in self.tensors else super().matrix(module, shape)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmc.core.errors import LlmcError
 from llmc.core.files import read_json
 from llmc.graphs.config import Config
 
@@ -25,16 +26,21 @@ class Scheme:
 def read_scheme(folder: Path, config: Config) -> Scheme | None:
     """From `config.json`, or from the file that a tool writes beside it."""
     key = next((key for key in ("quantization_config", "compression_config") if config.get(key)), None)
-    if key:
-        section = config.section(key)
-        # Early exports of ModelOpt name an algorithm and no method.
-        method = section.choice("quant_method", _METHODS, "modelopt" if section.get("quant_algo") else None)
-        return _METHODS[method](section)
-    for name, method in _SIDE_FILES.items():
-        if (path := folder / name).exists():
-            section = Config(read_json(path), str(path))
-            return _METHODS[section.choice("quant_method", _METHODS, method)](section)
-    return None
+    if key is None:
+        return next((_read_side_file(folder / name) for name in _SIDE_FILES if (folder / name).exists()), None)
+    section = config.section(key)
+    # Early exports of ModelOpt name an algorithm and no method.
+    method = section.choice("quant_method", _METHODS, "modelopt" if section.get("quant_algo") else None)
+    scheme, path = _METHODS[method](section), folder / "quantize_config.json"
+    # transformers reads one file and GPTQModel the other, and nothing in the tensors tells the formats apart.
+    if method == "gptq" and path.exists() and _read_side_file(path).zero_offset != scheme.zero_offset:
+        raise LlmcError(f"{config.where} and {path} differ in `checkpoint_format`. Correct the one that is wrong.")
+    return scheme
+
+
+def _read_side_file(path: Path) -> Scheme:
+    config = Config(read_json(path), str(path))
+    return _METHODS[config.choice("quant_method", _METHODS, _SIDE_FILES[path.name])](config)
 
 
 def _gptq(config: Config) -> Scheme:

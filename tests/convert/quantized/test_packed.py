@@ -145,6 +145,6 @@ def test_runs_of_any_rows_share_one_read_of_the_tensor(make, tmp_path):
     runs = [(start, min(start + 5, 64)) for start in range(0, 64, 5)]
     for run in runs:
         matrix.data.rows(*run)
-    assert len(reads) == 1
     values = np.concatenate([matrix.widened(np.float32).data.rows(*run) for run in runs])
+    assert len(reads) == 1
     np.testing.assert_array_equal(values, checkpoint.dense[f"{Q_PROJ}.weight"])

@@ -49,6 +49,13 @@ def test_other_schemes_are_refused_by_name(settings, named, tmp_path):
         read_scheme(tmp_path, Config({"quantization_config": settings}))
 
 
+def test_two_files_that_disagree_on_the_zero_points_are_refused(tmp_path):
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "checkpoint_format": "gptq_v2"}))
+    assert read_scheme(tmp_path, Config({"quantization_config": GPTQ | {"format": "GPTQ_V2"}})).zero_offset == 0
+    with pytest.raises(LlmcError, match="differ in `checkpoint_format`"):
+        read_scheme(tmp_path, Config({"quantization_config": GPTQ}))
+
+
 _KEYS = st.sampled_from(
     [
         "quant_method",
