@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from llmc.backends import compile_graphs
+from llmc.backends.tensorrt import choose_library
 from llmc.convert.adapted import apply_replacements, note_tables
 from llmc.convert.checkpoint import fingerprints
 from llmc.convert.checkpoint_files import locate_checkpoint, open_weights, read_config
@@ -59,6 +60,8 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     checkpoint = open_checkpoint(folder, config, tensors)
     source = str(folder.resolve()) if Path(model).expanduser().exists() else model
     planned = plan(source, folder, config, checkpoint, options, adapter, checkpoint.cache_scales())
+    if planned.manifest.target == "tensorrt":
+        choose_library(options.gpu_arch)  # refuses now, and not once the weights are written
     checkpoint.check_all_claimed(planned.unused)
     if options.adapter_slots:
         note_tables(planned.graphs, config, tensors)
