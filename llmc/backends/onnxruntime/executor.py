@@ -33,7 +33,7 @@ class OrtExecutor:
             raise LlmcError(f"An engine for {manifest.target} cannot run on device {options.device}.")
         folder = manifest.rank_folder(folder, peers.rank)
         graph = load_graph(folder)
-        if not on_gpu and weight_bytes(graph) > (free := free_host_bytes()):
+        if not on_gpu and weight_bytes(graph) > (free := free_host_bytes() // peers.sharing):
             raise out_of_memory("The model", weight_bytes(graph), free, "Build with --quantize int8 or int4")
         if options.taps:
             expose_taps(graph)

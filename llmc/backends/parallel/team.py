@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from subprocess import Popen, TimeoutExpired
 
@@ -15,6 +16,7 @@ from llmc.backends.parallel.launch import LOOPBACK, Seat, start_worker
 from llmc.backends.parallel.link import PATIENCE, Link, arrival, host_store, open_store
 from llmc.backends.parallel.messages import Message, encode
 from llmc.core.errors import LlmcError
+from llmc.core.weights import Array
 
 SILENT_SECONDS = 30.0  # workers speak every second, so this means a frozen process or a machine that has gone
 _TICK = 0.1
@@ -27,7 +29,8 @@ class Team:
     def __init__(self, folder: Path, ranks: int, torchrun: Seat | None) -> None:
         self._ranks = range(ranks)
         self._workers: dict[int, Popen[bytes]] = {}
-        self._awaited: list[deque[Future[Message]]] = [deque() for _ in self._ranks]
+        # Each answer to come, with the send that must be kept alive until then.
+        self._awaited: list[deque[tuple[Future[Message], object]]] = [deque() for _ in self._ranks]
         self._silence = [0.0] * ranks
         self._loaded = False
         self._lost: list[int] = []
@@ -70,19 +73,16 @@ class Team:
 
     def ask(self, command: Message) -> Callable[[], list[Message]]:
         """Send a command. The returned function waits for every rank's answer."""
-        encoded, sends = encode(command), []
+        encoded = encode(command)
         answers: list[Future[Message]] = [Future() for _ in self._ranks]
         with self._lock:
             if self._ended:
                 raise LlmcError(self._ended)
             for rank in self._ranks:
-                self._awaited[rank].append(answers[rank])
-                with suppress(RuntimeError):  # its listener reports the loss
-                    sends.append(self._link.send(rank, encoded))
+                self._awaited[rank].append((answers[rank], self._send(rank, encoded)))
 
         def wait() -> list[Message]:
             results = [answer.result() for answer in answers]
-            sends.clear()  # each answer shows that its command has arrived
             self._loaded = True
             return results
 
@@ -91,6 +91,12 @@ class Team:
     def close(self) -> None:
         self._end("The engine is closed.", status=0)
         self._watcher.join()
+
+    def _send(self, rank: int, encoded: Array) -> object:
+        try:
+            return self._link.send(rank, encoded)
+        except RuntimeError:  # its listener reports the loss
+            return None
 
     def _listen(self, rank: int) -> None:
         try:
@@ -102,7 +108,7 @@ class Team:
                 elif "answer" in message:
                     with self._lock:
                         if not self._ended:
-                            self._awaited[rank].popleft().set_result(message["answer"])
+                            self._awaited[rank].popleft()[0].set_result(message["answer"])
         except RuntimeError:
             self._lost.append(rank)
 
@@ -131,12 +137,10 @@ class Team:
             if self._ended:
                 return
             self._ended = reason
-        sends = []
-        for rank in set(self._ranks) - set(self._workers):
-            with suppress(RuntimeError):
-                sends.append(self._link.send(rank, encode({"stop": status})))
+        elsewhere = [rank for rank in self._ranks if rank not in self._workers]
+        self._farewells = [self._send(rank, encode({"stop": status})) for rank in elsewhere]
         self._kill()
-        for answer in (answer for awaited in self._awaited for answer in awaited):
+        for answer, _ in chain.from_iterable(self._awaited):
             answer.set_exception(LlmcError(reason))
         deadline = time.monotonic() + 5
         for listener in self._listeners:  # each ends when its rank has
