@@ -17,7 +17,8 @@ from llmc.core.manifest import Manifest
 from llmc.core.options import check_choice
 
 # By the name of llmc's extra, in order of preference: the module, and the oldest version that will do.
-LIBRARIES = {"tensorrt": ("tensorrt", (10, 8)), "tensorrt-rtx": ("tensorrt_rtx", (1, 7))}
+# Before 10.11 a tensor holds under 2**31 elements, which one layer's cache can exceed.
+LIBRARIES = {"tensorrt": ("tensorrt", (10, 11)), "tensorrt-rtx": ("tensorrt_rtx", (1, 7))}
 _INSTALL = "pip install '.[{}]' in llmc's checkout"
 
 

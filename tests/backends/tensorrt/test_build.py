@@ -146,10 +146,10 @@ def test_with_no_library_both_extras_are_named(monkeypatch):
     ("version", "gpu", "arch", "only", "chosen"),
     [
         ("11.1.0", 90, None, "", "tensorrt"),
-        ("10.8.0", 89, "sm_89", "", "tensorrt"),
+        ("10.11.0", 89, "sm_89", "", "tensorrt"),
         ("11.1.0", 90, "sm_89", "", "tensorrt-rtx"),
         ("11.1.0", None, None, "", "tensorrt-rtx"),
-        ("10.3.0", 89, None, "", "tensorrt-rtx"),
+        ("10.10.0", 89, None, "", "tensorrt-rtx"),
         ("11.1.0", 89, None, "tensorrt-rtx", "tensorrt-rtx"),
     ],
 )

@@ -1,0 +1,61 @@
+"""The runner's bookkeeping of contexts, against mocks with the real classes' names. This is no run of TensorRT."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import tensorrt_rtx as trt
+import torch
+
+from llmc import LlmcError
+from llmc.backends.tensorrt.library import installed
+from llmc.backends.tensorrt.runner import EngineRunner
+
+
+@pytest.fixture(params=["tensorrt", "tensorrt-rtx"])
+def run(request, monkeypatch, tmp_path):
+    """`run(rows, capturing)` gives the context that the step ran on."""
+    used = []
+
+    def new_context(how):
+        context = mock.Mock(trt.IExecutionContext)
+        context.execute_async_v3.side_effect = lambda stream: used.append(context) or True
+        return context
+
+    engine, runtime = mock.Mock(trt.ICudaEngine), mock.Mock(trt.Runtime)
+    engine.get_tensor_shape.side_effect = {"x": trt.Dims([-1, 8]), "weight": trt.Dims([8, 8])}.get
+    engine.create_execution_context.side_effect = new_context
+    engine.create_runtime_config().create_runtime_cache().serialize.return_value = b"kernels"
+    runtime.deserialize_cuda_engine.return_value = engine
+    monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    (tmp_path / "piece-0.engine").touch()
+    runner = EngineRunner(replace(installed("tensorrt-rtx"), name=request.param), tmp_path / "piece-0.engine")
+    scratch = torch.zeros(256, dtype=torch.uint8)
+
+    def step(rows, capturing=False):
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
+        made = engine.create_execution_context.call_count
+        runner.run({"x": torch.zeros(rows, 8), "weight": torch.zeros(8, 8)}, {"y": torch.zeros(rows, 8)}, {}, scratch)
+        assert not capturing or engine.create_execution_context.call_count == made
+        return used[-1]
+
+    return step
+
+
+def test_a_captured_context_keeps_its_shape(run):
+    captured = run(4)
+    assert run(4, capturing=True) is run(4, capturing=True) is captured
+    assert run(5) is run(6) is not captured
+    assert run(4) is captured
+    captured.set_input_shape.assert_called_once_with("x", (4, 8))
+
+
+def test_each_profile_has_its_own_context(run):
+    assert [run(rows).set_optimization_profile_async.call_args.args[0] for rows in (256, 257, 1)] == [0, 1, 0]
+
+
+def test_a_refusal_is_raised(run):
+    run(4).set_input_shape.return_value = False
+    with pytest.raises(LlmcError, match=r"could not give x the shape \(5, 8\)"):
+        run(5)
