@@ -50,9 +50,8 @@ def test_golden_check(tiny, built, tmp_path, quantize):
     assert checked.status == 0, checked.out + checked.err
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}])
-def test_two_ranks(built, layout):
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"pp": 2}] if torch.cuda.device_count() > 1 else [{"tp": 1}])
+def test_as_many_ranks_as_there_are_gpus_up_to_two(built, layout):
     folder, expected = oracle("llama")
     with llmc.load(built(folder, "tensorrt", **layout)) as engine:
         assert_matches(engine, expected)
