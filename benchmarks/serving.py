@@ -23,8 +23,8 @@ import tritonclient.grpc.aio as grpc
 from tritonclient.utils import InferenceServerException
 
 import llmc
-from llmc.cli import run
-from tests.support.server import PATIENCE, arrays, is_final, running_server, tensors, write_text_checkpoint
+from tests.support import commands
+from tests.support.server import PATIENCE, arrays, running_server, tensors, write_text_checkpoint
 
 POOL_TOKENS = 1024  # room for about ten of the load's requests, so that 64 clients force preemption
 MAX_GROWTH_BYTES = 16 << 20
@@ -70,17 +70,11 @@ async def generate(client, model, inputs):
     async def requests():
         yield {"model_name": model, "inputs": tensors(**inputs)}
 
-    call, responses = client.stream_infer(requests()), []
-    try:
-        async for result, error in call:
-            if error:
-                raise error
-            responses.append(arrays(result))
-            if is_final(result):
-                return responses
-    finally:
-        call.cancel()
-    raise RuntimeError("A stream ended without its last response.")
+    # Read to the end, errors too: Triton 2.51 can leak a stream that is cancelled just as it closes.
+    replies = [reply async for reply in client.stream_infer(requests())]
+    if error := replies[-1][1]:
+        raise error
+    return [arrays(result) for result, _ in replies]
 
 
 async def is_right(client, model, case):
@@ -155,8 +149,9 @@ def load_passes(figures):
 
 
 def export(engine, repository, *options):
-    if run(["triton", str(engine), "-o", str(repository), "--name", "model", *options]):
-        sys.exit(2)
+    done = commands.llmc("triton", engine, "-o", repository, "--name", "model", *options)
+    if done.status:
+        sys.exit(done.err)
     return repository
 
 

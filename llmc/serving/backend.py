@@ -8,6 +8,7 @@ import triton_python_backend_utils as triton
 from llmc.core.errors import LlmcError, QueueFull
 from llmc.core.files import parse_json
 from llmc.core.weights import Array
+from llmc.serving.reply import EngineFailure
 
 
 def inputs_of(request: Any) -> dict[str, Array]:
@@ -34,9 +35,9 @@ def error_response(code: str, message: str) -> Any:
 
 
 def explain(error: Exception) -> tuple[str, str]:
-    """Triton's name for the kind of error, and the message. What no client can have caused is also logged."""
+    """Triton's name for the kind of error, and the message. An unexpected one is also logged."""
     if isinstance(error, LlmcError):
-        return "UNAVAILABLE" if isinstance(error, QueueFull) else "INVALID_ARG", str(error)
+        return {QueueFull: "UNAVAILABLE", EngineFailure: "INTERNAL"}.get(type(error), "INVALID_ARG"), str(error)
     log("".join(traceback.format_exception(error)))
     return "INTERNAL", f"{type(error).__name__}: {error}"
 

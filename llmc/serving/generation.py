@@ -16,7 +16,7 @@ from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 from llmc.serving.contract import OPTIONAL_OUTPUTS
 from llmc.serving.inputs import prompt_input, read_parameters, read_prompt, text_of
-from llmc.serving.reply import Deliver, Reply
+from llmc.serving.reply import Deliver, Reply, from_engine
 
 
 class GenerationReply(Reply):
@@ -52,7 +52,7 @@ class GenerationReply(Reply):
         if "cumulative_logprob" in self._wanted and params.logprobs is None:
             params = replace(params, logprobs=0)
         # Jobs always stream: that times each token, and has the responder look for a cancellation after each step.
-        jobs = runtime.generations(self._prompt, params, True, deliver)
+        jobs = runtime.generations(self._prompt, params, True, from_engine(deliver))
         self.jobs, self._prompt_length = jobs, jobs[0].prompt_length
         runtime.loop.submit(jobs)
 

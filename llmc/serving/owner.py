@@ -1,7 +1,6 @@
 """The decoupled model that owns the engine. It generates, and does the work of the models that forward to it."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,6 @@ from llmc.serving.reply import Reply
 from llmc.serving.responder import Responder
 from llmc.serving.settings import ADAPTERS_FOLDER, ENGINE_FOLDER, READOUTS, Settings
 
-_DRAIN_SECONDS = 20  # Triton waits 30 for its models when it exits
 _LONG_TEXT_BYTES = 1 << 16
 
 
@@ -47,10 +45,7 @@ class Owner:
                 sender.send(error_response(*explain(error)), triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
     def close(self) -> None:
-        """Requests in flight get some time to finish, and then an error."""
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while not self._responder.idle and time.monotonic() < deadline:
-            time.sleep(0.01)
+        """Triton lets requests in flight finish before it unloads a model. Any that remain get an error."""
         self._metrics.close()
         self._runtime.close()
         self._aside.shutdown()

@@ -14,7 +14,7 @@ from llmc.runtime.jobs import Job
 from llmc.runtime.runtime import Runtime
 from llmc.serving.contract import REPORT, VALUES
 from llmc.serving.inputs import read_parameters
-from llmc.serving.reply import Deliver, Explain, Reply
+from llmc.serving.reply import Deliver, Explain, Reply, from_engine
 
 MAX_HIDDEN_BYTES = 1 << 30  # of one request's result; gRPC carries no message over 2 GiB
 
@@ -64,7 +64,7 @@ class ReadoutReply(Reply):
         jobs = []
         for row, prompt in enumerate(prompts):
             try:
-                jobs.append(runtime.readout(self._head, prompt, partial(report, row), truncate, adapter))
+                jobs.append(runtime.readout(self._head, prompt, from_engine(partial(report, row)), truncate, adapter))
             except LlmcError as error:
                 raise LlmcError(f"Prompt {row}: {error}") from None
         size = 4 * len(jobs) * max(job.prompt_length for job in jobs) * runtime.manifest.hidden_size

@@ -4,12 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from llmc.core.errors import LlmcError
 from llmc.core.weights import Array
 from llmc.runtime.jobs import Job
 from llmc.runtime.runtime import Runtime
 
 Deliver = Callable[[Any], None]
 Explain = Callable[[Exception], tuple[str, str]]  # Triton's name for an error's kind, and its message
+
+
+class EngineFailure(LlmcError):
+    """A request was accepted and then failed, so it is not the client's fault."""
+
+
+def from_engine(deliver: Deliver) -> Deliver:
+    """The `deliver` function for a job."""
+    return lambda result: deliver(EngineFailure(result) if isinstance(result, LlmcError) else result)
 
 
 class Reply(ABC):

@@ -14,25 +14,22 @@ from llmc.serving.backend import error_response, explain, log, response
 from llmc.serving.reply import Reply
 
 _FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_SWEEP_SECONDS = 0.05
+_SWEEP_SECONDS, _SWEEP_SIZE = 0.05, 64
 
 
 class Responder:
     """Triton must be asked whether a request was cancelled, which costs a round trip between processes.
 
-    So it is asked about a request whenever that has new results, and about the others at each sweep.
+    So it is asked about a request whenever that has new results, and about the others in turn, a few at each sweep.
     """
 
     def __init__(self, cancel: Callable[[list[Job]], None]) -> None:
         self._cancel = cancel
         self._senders: dict[Reply, Any] = {}
         self._events: SimpleQueue[tuple[Reply, Any, float] | None] = SimpleQueue()
+        self._swept_at, self._turn = 0.0, 0
         self._thread = threading.Thread(target=self._run, name="llmc-responses", daemon=True)
         self._thread.start()
-
-    @property
-    def idle(self) -> bool:
-        return not self._senders
 
     def open(self, reply: Reply, sender: Any) -> None:
         self._senders[reply] = sender
@@ -47,22 +44,27 @@ class Responder:
         self._thread.join()
 
     def _run(self) -> None:
-        swept, closing = time.monotonic(), False
-        while not closing:
-            events = []
-            with suppress(Empty):
-                events.append(self._events.get(timeout=_SWEEP_SECONDS if self._senders else None))
-            events += [self._events.get() for _ in range(self._events.qsize())]
-            closing = None in events
-            news: dict[Reply, list[tuple[Any, float]]] = {}
-            for reply, result, when in filter(None, events):
-                news.setdefault(reply, []).extend([] if result is None else [(result, when)])
-            sweeps = time.monotonic() - swept > _SWEEP_SECONDS
-            for reply in [*news, *(list(self._senders) if sweeps else [])]:
-                if reply in self._senders:
-                    self._attend(reply, news.pop(reply, []))
-            if sweeps:
-                swept = time.monotonic()
+        while self._round():
+            pass
+
+    def _round(self) -> bool:
+        """Attend to all that has been delivered. False once closed."""
+        events = []
+        with suppress(Empty):
+            events.append(self._events.get(timeout=_SWEEP_SECONDS if self._senders else None))
+        events += [self._events.get() for _ in range(self._events.qsize())]
+        news: dict[Reply, list[tuple[Any, float]]] = {}
+        for reply, result, when in filter(None, events):
+            news.setdefault(reply, []).extend([] if result is None else [(result, when)])
+        if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
+            self._swept_at, everyone = time.monotonic(), list(self._senders)
+            self._turn = self._turn + _SWEEP_SIZE if self._turn + _SWEEP_SIZE < len(everyone) else 0
+            for reply in everyone[self._turn :][:_SWEEP_SIZE]:
+                news.setdefault(reply, [])
+        for reply, results in news.items():
+            if reply in self._senders:
+                self._attend(reply, results)
+        return None not in events
 
     def _attend(self, reply: Reply, results: list[tuple[Any, float]]) -> None:
         sender = self._senders[reply]

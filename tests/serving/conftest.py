@@ -18,6 +18,7 @@ def repository(tmp_path_factory):
 def server(repository):
     with running_server(repository, "--model-control-mode=explicit", "--disable-auto-complete-config") as server:
         yield server
+    assert server.process.returncode == 0, "a model did not unload"
 
 
 @pytest.fixture(scope="session")

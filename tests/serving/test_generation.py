@@ -123,6 +123,16 @@ def test_cancelling_frees_the_blocks(server, chat, stream):
     assert after["generated_tokens_total"] - before["generated_tokens_total"] < 1 << 16
 
 
+def test_leaving_an_http_stream_frees_the_blocks(server, chat):
+    before = server.settled_metrics("chat")
+    body = {"text_input": PROMPT, "stream": True, "sampling_parameters": json.dumps(ENDLESS["sampling_parameters"])}
+    with server.open("models/chat/generate_stream", body) as events:
+        assert events.readline().startswith(b"data: ")
+    after = server.settled_metrics("chat")
+    assert after["cache_tokens_used"] == 0
+    assert after["generated_tokens_total"] - before["generated_tokens_total"] < 1 << 16
+
+
 def test_metrics(server, chat):
     before = server.settled_metrics("chat")
     for _ in range(2):

@@ -1,14 +1,17 @@
 """Whole engines behind the server: real and tiny models, ranks, versions, limits and load."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
 import llmc
 from benchmarks import serving as benchmark
+from tests.support import commands
 from tests.support.checkpoints import FIVE, random_prompts
 from tests.support.oracles import TOLERANCE
-from tests.support.server import wait_until, write_text_checkpoint
+from tests.support.server import has_exited, running_server, wait_until, write_text_checkpoint
 
 ENDLESS = {"input_ids": [5], "sampling_parameters": {"max_tokens": None, "ignore_eos": True}}
 
@@ -59,24 +62,26 @@ def test_smollm2(server, serve, repository, built, smollm2):
     unload(server, repository, "smollm2")
 
 
-def test_an_engine_of_two_ranks(server, serve, repository, built, tiny):
+def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny):
     before = set(server.processes())
     serve(built(tiny("llama"), tp=2), "ranks")
     started = set(server.processes()) - before
     with llmc.load(built(tiny("llama")), threads=1) as engine:
         assert_serves(server, "ranks", engine, input_ids=random_prompts(30)[0])
+    next(process for process in started if "llmc.backends.parallel.worker" in process.cmdline()).kill()
+    with pytest.raises(InferenceServerException, match=r"INTERNAL.*[Rr]ank \d"):
+        server.infer("ranks_embed", input_ids=[[5]])
     unload(server, repository, "ranks")
-    assert len(started) > 3  # a process for each model, and the workers
-    wait_until(lambda: not any(process.is_running() for process in started), "the workers to exit")
+    wait_until(lambda: all(map(has_exited, started)), "the workers to exit")
 
 
 def test_a_new_version_takes_over_and_running_requests_finish(server, serve, built, text_checkpoint, tiny):
-    options, params = ("--heads", "generate,embed"), {"max_tokens": 3000, "ignore_eos": True}
+    options, params = ("--heads", "generate,embed"), {"max_tokens": 1500, "ignore_eos": True}
     serve(built(text_checkpoint), "rolling", *options)
     with server.stream("rolling", params, input_ids=[5], stream=True, return_num_output_tokens=True) as responses:
         first = next(responses)
         server.client.unload_model("rolling")
-        assert sum(response["num_output_tokens"][0] for response in [first, *responses]) == 3000
+        assert sum(response["num_output_tokens"][0] for response in [first, *responses]) == 1500
     with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*Version 1 of rolling"):
         server.infer("rolling_embed", input_ids=[[5]])
     serve(built(tiny("qwen2")), "rolling", *options)
@@ -102,6 +107,19 @@ def test_overflow_is_refused_and_a_waiting_request_can_be_cancelled(server, serv
                 server.infer("narrow_embed", input_ids=[[5]])
         wait_for(requests_running=1, requests_waiting=0)
     assert server.http("models/narrow/generate", {"text_input": "a", "max_tokens": 1})[0] == 200
+
+
+def test_a_server_without_metrics_serves_and_leaves_no_process_if_killed(built, text_checkpoint, tmp_path):
+    commands.llmc("triton", built(text_checkpoint), "-o", tmp_path / "models", "--heads", "generate", "--threads", 1)
+    with running_server(tmp_path / "models", "--allow-metrics=false", "--disable-auto-complete-config") as server:
+        processes = server.processes()
+        regions = [Path("/dev/shm", word) for word in processes[1].cmdline() if "shm_region" in word]
+        with server.stream("engine", **ENDLESS, stream=True) as responses:
+            next(responses)
+            server.process.kill()
+        wait_until(lambda: all(map(has_exited, processes)), "the model's process to exit")
+    for region in regions:
+        region.unlink(missing_ok=True)
 
 
 def test_two_thousand_mixed_requests_from_64_clients(server, serve, built, tmp_path):

@@ -17,7 +17,7 @@ from llmc.serving.repository import export
 from llmc.serving.settings import read_settings
 from tests.support import commands
 from tests.support.oracles import TOLERANCE
-from tests.support.server import SCRIPT, running_server, tensors, write_text_checkpoint
+from tests.support.server import SCRIPT, has_exited, running_server, tensors, write_text_checkpoint
 
 LABELS = ['a "quoted" \\ one } backend: "x"', "two\nlines\0", "né 🦊"]
 
@@ -68,7 +68,7 @@ def test_a_moved_repository_starts_and_answers_the_printed_commands(built, tiny,
         assert named == {"0": LABELS[0], "1": "two lines ", "2": LABELS[2]}
         processes = server.processes()
     assert server.process.returncode == 0
-    assert not any(process.is_running() for process in processes)
+    assert all(map(has_exited, processes))
 
 
 def test_every_head_is_a_model_and_the_weights_are_there_once(labelled, tmp_path):

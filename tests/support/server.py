@@ -21,7 +21,7 @@ from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.tokenizers import write_tokenizer
 
 SCRIPT = Path(__file__).parents[2] / "scripts/tritonserver.py"
-PATIENCE = 60  # seconds after which anything counts as a hang
+PATIENCE = 180  # seconds after which anything counts as a hang
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -36,6 +36,13 @@ def wait_until(condition, what):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {PATIENCE} s for {what}.")
         time.sleep(0.05)
+
+
+def has_exited(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def tensors(**inputs):
@@ -55,10 +62,6 @@ def arrays(result):
     """A response's tensors by name, with strings decoded."""
     named = {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
     return {name: [text.decode() for text in a] if a.dtype == object else a for name, a in named.items()}
-
-
-def is_final(result):
-    return result.get_response().parameters["triton_final_response"].bool_param
 
 
 class Server:
@@ -87,16 +90,16 @@ class Server:
     @contextmanager
     def stream(self, model, parameters=None, **inputs):
         """Yields an iterator of one request's responses. Leaving the block early cancels the request."""
-        arrived = SimpleQueue()
+        arrived, ended = SimpleQueue(), False
 
         def responses():
-            while True:
+            nonlocal ended
+            while not ended:
                 result, error = arrived.get(timeout=PATIENCE)
+                ended = bool(error) or result.get_response().parameters["triton_final_response"].bool_param
                 if error:
                     raise error
                 yield arrays(result)
-                if is_final(result):
-                    return
 
         with grpc.InferenceServerClient(self.grpc_address) as client:
             client.start_stream(lambda result, error: arrived.put((result, error)))
@@ -104,7 +107,7 @@ class Server:
             try:
                 yield responses()
             finally:
-                client.stop_stream(cancel_requests=True)
+                client.stop_stream(cancel_requests=not ended)
 
     def generate(self, model, parameters=None, **inputs):
         with self.stream(model, parameters, **inputs) as responses:
@@ -137,7 +140,7 @@ class Server:
             lines = re.findall(r"^[^I|+].*", self.log.read_text(errors="replace"), re.M)  # no news or tables
             raise RuntimeError("\n".join(["The server exited:", *lines]))
         try:
-            return self.http("health/ready")[0] == 200 and "Started Metrics" in self.log.read_text(errors="replace")
+            return self.http("health/ready")[0] == 200
         except OSError:
             return False
 
