@@ -33,8 +33,11 @@ class Linear(Op):
         return [product(b, self, x, data, *rest)]
 
     def scratch_bytes(self, x: Spec, data: Spec, *rest: Spec | None) -> int:
-        elements = 0 if self.format == "dense" else min(data.shape[0] * x.shape[1], WIDENED_ELEMENTS)
-        return int(elements * x.dtype.itemsize)
+        if self.format == "dense":
+            return 0
+        order = rest[3] if len(rest) > 3 else None
+        columns, sorted_rows = (order.shape[0], x.shape[0]) if order else (x.shape[1], 0)
+        return int((min(data.shape[0] * columns, WIDENED_ELEMENTS) + sorted_rows * columns) * x.dtype.itemsize)
 
     def launch(self, outputs: Sequence[Tensor], scratch: Tensor, x: Tensor, *weights: Tensor | None) -> None:
         from llmc.ops.linear.kernels import linear

@@ -22,9 +22,12 @@ def linear(
 ) -> None:  # fmt: skip
     if format == "dense":
         _cublas(out, x, data, bias)
-    elif len(x) <= _MAX_QUANTISED_TOKENS or order is not None:
+    elif len(x) <= _MAX_QUANTISED_TOKENS:
         fused_linear(FusedLinear(format), out, x, data, bias, scale, zero, order)
     else:
+        if order is not None:
+            sorted_x = device.carve(scratch, 0, x.dtype, len(x), len(order))
+            x, scratch = torch.index_select(x, 1, order, out=sorted_x), scratch[sorted_x.nbytes :]
         columns, group = x.shape[1], group_size(format, data, scale)
         step = WIDENED_ELEMENTS // columns // 16 * 16
         for start in range(0, len(data), step):
