@@ -123,11 +123,10 @@ class Team:
                 self._end(f"{self._fault()}{advice}", status=1)
 
     def _fault(self) -> str | None:
-        for rank, worker in self._workers.items():
-            if (status := worker.poll()) is not None:
-                return f"Rank {rank} died ({_explain(status)})."
-        if self._lost:
-            return f"Rank {self._lost[0]} died, or its connection broke."
+        statuses = {rank: status for rank, worker in self._workers.items() if (status := worker.poll()) is not None}
+        if (dead := next(iter([*self._lost, *statuses]), None)) is not None:  # the first lost, since others follow
+            how = f" ({_explain(statuses[dead])})" if dead in statuses else ", or its connection broke"
+            return f"Rank {dead} died{how}."
         if (longest := max(self._silence)) > SILENT_SECONDS:
             return f"Rank {self._silence.index(longest)} has been silent for {SILENT_SECONDS:g} seconds."
         return next(iter(self._failures), None)

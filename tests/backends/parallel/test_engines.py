@@ -7,6 +7,7 @@ import torch
 import llmc
 from llmc.core.options import LoadOptions
 from llmc.runtime.runtime import Runtime
+from tests.backends.tensorrt.stand_in import recut
 from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged
 from tests.support.checkpoints import random_prompts
@@ -81,3 +82,17 @@ def test_requests_of_every_kind(tiny, built, tmp_path, monkeypatch, target, tp, 
         close(engine.hidden(prompts[0]), normed)
         assert len(watched.outputs[-1].taps) == 3
         close(watched.outputs[-1].taps[:2], torch.stack(layers))
+
+
+@pytest.mark.kernels
+def test_tensorrt_pieces_between_collectives(tiny, built, tmp_path, monkeypatch):
+    """Workers inherit `sys.path`, so a sitecustomize there gives each of them the stand-in for TensorRT."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import pytest\nfrom tests.backends.tensorrt.stand_in import stand_in\nstand_in(pytest.MonkeyPatch())\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("LLMC_SHARE_GPU", "1")
+    folder = recut(built(tiny("llama"), "cuda", tp=2, pp=2), tmp_path / "engine", plugins=False)
+    (prompt,) = random_prompts(6)
+    with llmc.load(folder, kv_cache_tokens=256) as engine:
+        close(engine.logits(prompt), reference.logits(reference.reference_model(tiny("llama")), prompt))
