@@ -47,7 +47,6 @@ def plan(
     transform_model(traced.graph, options, adapter, cache_scales or {})
     matrices = [projection.matrix for _, projection in projections(traced.graph) if projection.role != "scores"]
     formats = [matrix.format for matrix in matrices if matrix.format != "dense"]
-    modules = {origin.module: list(origin.shape) for matrix in matrices for origin in matrix.origins}
     graphs = [graph for _, graph in sorted(rank_graphs(traced.graph, options, adapter), key=lambda pair: pair[0])]
     manifest = Manifest(
         architecture=architecture.name,
@@ -70,7 +69,6 @@ def plan(
         kv_dtype="fp8" if options.kv_dtype == "fp8" and traced.causal else options.dtype,
         adapter_slots=options.adapter_slots,
         adapter_rank=options.adapter_rank if options.adapter_slots else 0,
-        adapter_modules=modules if options.adapter_slots else {},
         tp=options.tp,
         pp=options.pp,
         gpu_arch=options.gpu_arch,

@@ -67,7 +67,6 @@ class Manifest:
     kv_dtype: str
     adapter_slots: int
     adapter_rank: int
-    adapter_modules: dict[str, list[int]]  # the [outputs, inputs] of each module that a loaded adapter may change
     tp: int
     pp: int
     gpu_arch: str | None

@@ -23,14 +23,13 @@ def _read(kind: Any, value: Any, name: str) -> Any:
         return [_read(parts[0], item, name) for item in value]
     if origin is dict and isinstance(value, dict):
         return {key: _read(parts[1], item, name) for key, item in value.items()}
-    if (is_dataclass(kind) or is_typeddict(kind)) and isinstance(value, dict):
+    if isinstance(value, dict) and any((is_dataclass(kind), is_typeddict(kind))):
         hints = get_type_hints(kind)
         if unknown := value.keys() - hints.keys():
             raise TypeError(f"{brief(min(unknown))} is not one of its fields")
         if missing := getattr(kind, "__required_keys__", set()) - value.keys():
             raise TypeError(f"`{name}` lacks `{min(missing)}`")
-        make: Any = kind
-        return make(**{key: _read(hints[key], item, key) for key, item in value.items()})
+        return kind(**{key: _read(hints[key], item, key) for key, item in value.items()})
     if kind is Any or type(value) is kind:
         return value
     raise TypeError(f"`{name}` cannot be {brief(value)}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+from numpy.random import SeedSequence  # now, since a lazy import in a request can swallow a Ctrl-C
 
 from llmc.core.batch import EDIT, SAMPLING
 from llmc.core.errors import LlmcError, brief
@@ -86,7 +87,7 @@ class SamplingParams:
     def settings_row(self, sample: int, vocabulary: int) -> bytes:
         """One sample's row of `SAMPLING`, whose position each step fills in."""
         entropy = secrets.randbits(64) if self.seed is None else int(self.seed) % (1 << 64)
-        seed = int(np.random.SeedSequence(entropy, spawn_key=[sample]).generate_state(1, np.uint64)[0]) >> 1
+        seed = int(SeedSequence(entropy, spawn_key=[sample]).generate_state(1, np.uint64)[0]) >> 1
         temperature = self.temperature if self.temperature >= 1e-5 else 0
         top_k = self.top_k if 0 < self.top_k < vocabulary else 0
         logprobs = -1 if self.logprobs is None else min(self.logprobs, vocabulary)

@@ -16,7 +16,8 @@ from tests.support.ops import KERNEL_DTYPES, assert_close, gpu_tiles, launched, 
 def check(run, op, inputs, dtype):
     inputs = rounded(inputs, dtype)
     for actual, expected in zip(run(op, inputs), FORMULAS[type(op).__name__](op, *widened(inputs)), strict=True):
-        assert_close(actual, expected, dtype)
+        first = actual.ndim == 5  # block 0 of a cache takes whatever is to be thrown away
+        assert_close(actual[first:], expected[first:], dtype)
 
 
 @pytest.mark.parametrize("name", [name for name, (op, _) in CASES.items() if not isinstance(op, FusedLinear)])

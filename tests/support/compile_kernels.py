@@ -60,6 +60,7 @@ def compile_instead_of_launching(capability):
                 records[compiled.hash] = {"kernel": compiled.name, "shared": compiled.metadata.shared}
                 records[compiled.hash] |= {**resources(compiled), "hash": compiled.hash, "constants": constants}
 
+    torch._scaled_mm = lambda *args, **options: None  # cuBLAS, like torch.mm, but with no form for meta tensors
     device.current = lambda: gpu
     device.run = lambda kernel, *args, **constants: real_run(Compiling(kernel), *args, **constants)
     return records

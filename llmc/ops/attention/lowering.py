@@ -1,6 +1,7 @@
 """Attention in standard ONNX. Only this part of a lowered graph pads sequences to a rectangle.
 
-Heads are rows of a table, and every change of layout is one Gather whose index all layers share.
+In decoding a node costs more than its arithmetic. So the heads of q, k and v are rows of one table, and every
+change of layout is one gather whose index all layers share.
 Padding repeats a sequence's own last token, so nothing that another request wrote is ever read.
 """
 
@@ -12,7 +13,7 @@ import numpy as np
 from onnx_ir import DataType, Shape, Value
 
 from llmc.core.graph import width
-from llmc.core.weights import FLOAT8, FLOAT8_MAX
+from llmc.core.weights import FLOAT8, FLOAT8_MAX, Array
 from llmc.ops.base import Spec
 from llmc.ops.lowering import Lowering
 
@@ -33,9 +34,9 @@ def lower_bidirectional(
 ) -> Any:
     queries = _queries(b, query_starts)
 
-    def key_rows() -> Any:
-        tokens = b.Unsqueeze(b.Add(queries.starts, queries.offsets), [1])
-        return b.Add(b.Mul(tokens, op.kv_heads), np.arange(op.kv_heads)[:, None])
+    def key_rows() -> list[Value]:
+        halves = np.split(op.heads + np.arange(2 * op.kv_heads), 2)
+        return [_as_index(b, _rows(b, op, queries, heads)) for heads in halves]
 
     def visible() -> Any:
         keys = b.Range(0, queries.longest, 1)
@@ -43,9 +44,9 @@ def lower_bidirectional(
         real = b.Less(keys, b.Unsqueeze(queries.lengths, [2]))
         return b.And(real, b.LessOrEqual(reach, op.window or 1 << 40))
 
-    rows = b.shared(("key rows", op.kv_heads), key_rows)
-    keys, values = (b.Gather(b.Reshape(x, [-1, op.head_dim]), rows) for x in (_rotate(b, op, k, angles), v))
-    return _attend(b, op, q, keys, values, angles, queries, b.shared(("visible", op.window), visible))
+    table = _rotated_heads(b, op, q, k, v, angles)
+    keys, values = (b.GatherND(table, rows) for rows in b.shared(("key rows", op.heads, op.kv_heads), key_rows))
+    return _attend(b, op, table, keys, values, queries, b.shared(("visible", op.window), visible))
 
 
 def lower_paged(
@@ -71,8 +72,10 @@ def lower_paged(
         return b.Add(b.Mul(block, 2 * op.kv_heads * block_size), b.Mod(position, block_size))
 
     def written_rows() -> Any:
-        slot = b.Reshape(b.cast(slots, DataType.INT64), [-1, 1, 1, 1])
-        return b.Add(first_row(b.Div(slot, block_size), slot), head_rows[:, None, None])
+        """The whole table is written, which saves a node. Its queries go to block 0, which nothing reads."""
+        slot = b.Reshape(b.cast(slots, DataType.INT64), [-1, 1])
+        kept = b.Mul(first_row(b.Div(slot, block_size), slot), np.repeat([0, 1], [op.heads, len(head_rows)]))
+        return b.Reshape(b.Add(kept, np.append(np.arange(op.heads) % block_size, head_rows)), [-1, 1, 1])
 
     def window() -> tuple[Value, Value]:
         context = b.Unsqueeze(b.cast(context_lens, DataType.INT64), [1])
@@ -88,18 +91,19 @@ def lower_paged(
         rows = b.Unsqueeze(first_row(blocks, positions), [1])
         return [b.Add(rows, half[:, None]) for half in np.split(head_rows, 2)]
 
-    new = b.Concat(_rotate(b, op, k, angles), b.Reshape(v, [-1, op.kv_heads, 1, op.head_dim]), axis=1)
+    new = table = _rotated_heads(b, op, q, k, v, angles)
     if fp8:
         cache.dtype = b.source.outputs[1].dtype = DataType.UINT8
-        scales = np.repeat([op.k_scale, op.v_scale], op.kv_heads)[:, None, None]
-        new = _encode_fp8(b, b.Div(b.cast(new, DataType.FLOAT), b.constant(scales, DataType.FLOAT)))
-    updated = b.ScatterND(cache, b.shared(("written rows", op.kv_heads), written_rows), new)
+        scales = np.repeat([1, op.k_scale, op.v_scale], [op.heads, op.kv_heads, op.kv_heads])[:, None]
+        by_token = b.cast(b.Reshape(table, [-1, len(scales), op.head_dim]), DataType.FLOAT)
+        new = b.Reshape(_encode_fp8(b, b.Div(by_token, b.constant(scales, DataType.FLOAT))), [-1, 1, op.head_dim])
+    updated = b.ScatterND(cache, b.shared(("written rows", op.heads, op.kv_heads), written_rows), new)
     updated.shape = cache.shape
     positions, visible = b.shared(("window", op.window), window)
     keys, values = (b.Gather(updated, rows) for rows in b.shared(("read", op.window, op.kv_heads), read_rows))
     if fp8:
         keys, values = _decode_fp8(b, keys, op.k_scale, q.dtype), _decode_fp8(b, values, op.v_scale, q.dtype)
-    return [_attend(b, op, q, keys, values, angles, queries, visible), updated]
+    return [_attend(b, op, table, keys, values, queries, visible), updated]
 
 
 def _queries(b: Lowering, query_starts: Value) -> _Queries:
@@ -115,49 +119,71 @@ def _queries(b: Lowering, query_starts: Value) -> _Queries:
     return b.shared("queries", make)
 
 
-def _rotate(b: Lowering, op: Attention | PagedAttention, x: Value, angles: Value) -> Any:
-    """`[tokens, heads, 1, head_dim]`: each token is a sequence of its own to RotaryEmbedding."""
-    cos, sin = b.shared(
-        angles, lambda: b.Split(b.Unsqueeze(b.cast(angles, x.dtype), [1]), axis=2, num_outputs=2, outputs=2)
-    )
-    heads = b.Reshape(x, [-1, width(x) // op.head_dim, 1, op.head_dim])
-    return b.RotaryEmbedding(heads, cos, sin, rotary_embedding_dim=width(angles))
+def _rotated_heads(b: Lowering, op: Attention | PagedAttention, q: Value, k: Value, v: Value, angles: Value) -> Any:
+    """`[tokens * heads, 1, head_dim]`. Each head is a sequence to RotaryEmbedding; values turn by no angle."""
+
+    def turns() -> list[Value]:
+        unturned = b.constant(np.repeat([[1, 0]], width(angles) // 2, axis=1), q.dtype)
+        return list(b.Split(b.Concat(unturned, b.cast(angles, q.dtype), axis=0), axis=1, num_outputs=2, outputs=2))
+
+    def turn_of_each_head() -> Any:
+        tokens = b.Unsqueeze(b.Range(1, b.Add(b.Gather(b.Shape(angles), 0), 1), 1), [1])
+        return b.Reshape(b.Mul(tokens, np.repeat([1, 0], [op.heads + op.kv_heads, op.kv_heads])), [-1, 1])
+
+    split = q.producer()
+    packed = split is not None and split.op_type == "Split" and list(split.outputs) == [q, k, v]
+    heads = b.Reshape(split.inputs[0] if split and packed else b.Concat(q, k, v, axis=1), [-1, 1, op.head_dim])
+    which = b.shared((angles, op.heads, op.kv_heads), turn_of_each_head)
+    table = b.RotaryEmbedding(heads, *b.shared(angles, turns), which, num_heads=1, rotary_embedding_dim=width(angles))
+    table.dtype = q.dtype
+    return table
+
+
+def _rows(b: Lowering, op: Attention | PagedAttention, queries: _Queries, heads: Array) -> Any:
+    """`[sequences, heads, longest]`: where these heads of each new token lie in the table."""
+    tokens = b.Unsqueeze(b.Add(queries.starts, queries.offsets), [1])
+    return b.Add(b.Mul(tokens, op.heads + 2 * op.kv_heads), heads[:, None])
+
+
+def _as_index(b: Lowering, rows: Value) -> Any:
+    return b.Mul(b.Unsqueeze(rows, [3]), [1, 0])
 
 
 def _attend(
     b: Lowering,
     op: Attention | PagedAttention,
-    q: Value,
+    table: Value,
     keys: Value,
     values: Value,
-    angles: Value,
     queries: _Queries,
     visible: Value,
 ) -> Any:
     """The query heads of a group become extra query positions, so that they share one read of the keys."""
-    group = op.heads // op.kv_heads
+    group, dtype = op.heads // op.kv_heads, table.dtype
 
     def query_rows() -> tuple[Value, Value]:
-        tokens = b.Unsqueeze(b.Add(queries.starts, queries.offsets), [1])
-        rows = b.Add(b.Mul(tokens, op.heads), np.arange(op.heads)[:, None])  # [sequences, heads, longest]
+        rows = _rows(b, op, queries, np.arange(op.heads))
         places = b.Reshape(b.Range(0, b.Size(rows), 1), b.Shape(rows))
-        back = b.Compress(b.Reshape(b.Transpose(places, perm=[0, 2, 1]), [-1, op.heads]), queries.real, axis=0)
-        return b.Reshape(rows, [0, op.kv_heads, -1]), back
+        back = b.Compress(b.Reshape(b.Transpose(places, perm=[0, 2, 1]), [-1, op.heads, 1]), queries.real, axis=0)
+        per_head = b.Mul(queries.longest, group)
+        head = b.Div(back, per_head)
+        back = b.Concat(b.Div(head, op.kv_heads), b.Mod(head, op.kv_heads), b.Mod(back, per_head), axis=2)
+        return _as_index(b, b.Reshape(rows, [0, op.kv_heads, -1])), back
 
     def mask() -> Any:
-        bias = b.Where(visible, b.constant(0, q.dtype), b.constant(-np.inf, q.dtype))
+        bias = b.Where(visible, b.constant(0, dtype), b.constant(-np.inf, dtype))
         return b.Tile(b.Unsqueeze(bias, [1]), [1, 1, group, 1])
 
     rows, back = b.shared(("query rows", op.heads, op.kv_heads), query_rows)
-    folded = b.Gather(b.Reshape(_rotate(b, op, q, angles), [-1, op.head_dim]), rows)
+    folded = b.GatherND(table, rows)
     bias = b.shared(("mask", op.window, group), mask)
     if op.softcap:  # spelled out, since runtimes disagree on whether Attention caps before it masks
-        scaled = b.Mul(folded, b.constant(op.scale / op.softcap, q.dtype))
+        scaled = b.Mul(folded, b.constant(op.scale / op.softcap, dtype))
         capped = b.Tanh(b.MatMul(scaled, b.Transpose(keys, perm=[0, 1, 3, 2])))
-        mixed = b.MatMul(b.Softmax(b.Add(b.Mul(capped, b.constant(op.softcap, q.dtype)), bias), axis=-1), values)
+        mixed = b.MatMul(b.Softmax(b.Add(b.Mul(capped, b.constant(op.softcap, dtype)), bias), axis=-1), values)
     else:
         mixed = b.Attention(folded, keys, values, bias, scale=op.scale)
-    return b.Reshape(b.Gather(b.Reshape(mixed, [-1, op.head_dim]), back), [-1, op.heads * op.head_dim])
+    return b.Reshape(b.GatherND(mixed, back), [-1, op.heads * op.head_dim])
 
 
 def _encode_fp8(b: Lowering, x: Value) -> Any:

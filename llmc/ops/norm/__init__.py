@@ -69,6 +69,12 @@ class AddNorm(Op):
     def lower(
         self, b: Lowering, x: Value, residual: Value, weight: Value, bias: Value | None = None
     ) -> Sequence[Value]:
+        if b.dialect == "onnxruntime" and self.kind == "rms" and x.dtype == DataType.FLOAT:
+            settings = {"epsilon": self.eps, "domain": "com.microsoft", "outputs": 4}
+            y, *statistics, total = b.SkipSimplifiedLayerNormalization(x, residual, weight, **settings)
+            for unwanted in statistics:
+                unwanted.name = ""
+            return [y, total]
         total = b.Add(x, residual)
         total.dtype, total.shape = x.dtype, x.shape
         return [*Norm(self.kind, self.eps).lower(b, total, weight, bias), total]
