@@ -1,0 +1,93 @@
+"""llmc's cuda target, its peers and the GPU's limits in one run, on random weights at published shapes.
+
+    python -m benchmarks.gpu [PART...]
+
+It needs 80 GB of GPU memory and 50 GB of disk. The results are written again after each part.
+"""
+
+import argparse
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import llmc
+from benchmarks.gpu_engines import LLAMA_8B, Benchmark, greedy
+from benchmarks.gpu_kernels import measure_attention
+from llmc.ops.device import INTERPRETED
+
+
+def kernels(bench: Benchmark) -> None:
+    sizes = (64, 4096) if bench.real else (1, 64)
+    measure_attention(bench.report, bench.bandwidth, *sizes, bench.device, getattr(torch, bench.dtype))
+
+
+def llama_8b(bench: Benchmark) -> None:
+    with bench.checkpoint(LLAMA_8B) as checkpoint:
+        folder = bench.build(checkpoint)
+        start = time.perf_counter()
+        with llmc.load(folder) as engine:
+            engine.generate([1], max_tokens=1)
+            bench.report.add(
+                f"{LLAMA_8B}, warm load to first token", "llmc", time.perf_counter() - start, "s", "goal 15"
+            )
+        bench.pooling(LLAMA_8B, folder, "embed", 75)
+        bench.decode(LLAMA_8B, folder, dict.fromkeys((2, 4, 8, 16, 32, 64) if bench.real else (64,), "80%"))
+        bench.decode_peers(LLAMA_8B, checkpoint, 64)
+        bench.decode(LLAMA_8B, folder, {1: "95%"})
+        bench.decode_peers(LLAMA_8B, checkpoint, 1)
+
+
+def quantised(bench: Benchmark) -> None:
+    with bench.checkpoint(LLAMA_8B) as checkpoint:
+        folder = bench.build(checkpoint)
+        prefill = partial(bench.input_rate, folder, partial(greedy, tokens=1))
+        plain_decode, plain_prefill = bench.decode(LLAMA_8B, folder, {1: "95%"})[1], prefill()
+        for format, gain in {"int4": 2.2, "int8": 1.6, "fp8": 1.6}.items():
+            goal = f"{gain * plain_decode:.0f} tokens/s, which is {gain} times the unquantised rate"
+            bench.decode(f"{LLAMA_8B} in {format}", bench.build(checkpoint, quantize=format), {1: goal})
+        bench.report.add(f"{LLAMA_8B}, fp8 prefill", "llmc", prefill() / plain_prefill, "times unquantised", "goal 1.4")
+        bench.saturated(checkpoint, bench.build(checkpoint, quantize="fp8", kv_dtype="fp8"))
+
+
+def llama_1b(bench: Benchmark) -> None:
+    with bench.checkpoint("Llama-3.2-1B") as checkpoint:
+        bench.decode("Llama-3.2-1B", bench.build(checkpoint), {1: "85%"})
+        bench.decode_peers("Llama-3.2-1B", checkpoint, 1)
+
+
+def pooling(bench: Benchmark) -> None:
+    for name, head, goal in [(f"{LLAMA_8B} classifier", "classify", 75), ("T5Gemma-2B encoder", "embed", 65)]:
+        with bench.checkpoint(name) as checkpoint:
+            bench.pooling(name, bench.build(checkpoint), head, goal)
+
+
+def families(bench: Benchmark) -> None:
+    for name, goal in {"Persimmon-8B": "90%", "InternLM2-1.8B": "80%", "Nemotron-49B, first 12 layers": "90%"}.items():
+        with bench.checkpoint(name) as checkpoint:
+            bench.decode(name, bench.build(checkpoint), {1: goal})
+
+
+PARTS = {part.__name__: part for part in (kernels, llama_8b, llama_1b, quantised, pooling, families)}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("results/gpu"))
+    given = parser.parse_args(arguments)
+    if unknown := set(given.parts) - PARTS.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
+    if not torch.cuda.is_available() and not INTERPRETED:
+        parser.error("torch sees no GPU. With TRITON_INTERPRET=1 the benchmark is rehearsed on miniature models.")
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Benchmark(Path(scratch))
+        for name in given.parts or PARTS:
+            PARTS[name](bench)
+            bench.report.write(given.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""What programs may rely on. Entries are only ever added."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import llmc
+from llmc.cli import command
+from llmc.runtime.sampling import SamplingParams
+
+READOUT = "*, truncate=False, adapter=None"
+SIGNATURES = {
+    "build": "model, out, target='auto', dtype='auto', *, max_seq_len=None, pooling=None, quantize=None, "
+    "gpu_arch=None, kv_dtype='auto', lora=None, adapter_slots=0, adapter_rank=16, tp=1, pp=1, revision=None, "
+    "force=False, check=False",
+    "load": "path, device=None, memory_fraction=0.9, kv_cache_tokens=None, max_batch_tokens=None, *, "
+    "max_batch_size=None, max_waiting=None, prefix_caching=True, threads=None",
+    "Completion": "text, token_ids, finish_reason, logprobs=None, index=0",
+    **dict.fromkeys(["Engine.generate", "Engine.agenerate"], "self, prompts, **params"),
+    **dict.fromkeys(["Engine.stream", "Engine.astream"], "self, prompt, **params"),
+    **dict.fromkeys(
+        ["Engine.embed", "Engine.aembed", "Engine.classify", "Engine.aclassify"], f"self, prompts, {READOUT}"
+    ),
+    **dict.fromkeys(["Engine.logits", "Engine.hidden"], f"self, prompt, {READOUT}"),
+    **dict.fromkeys(["Engine.stats", "Engine.close"], "self"),
+    "Engine.load_adapter": "self, name, path",
+    "Engine.unload_adapter": "self, name",
+}
+GENERATION = {
+    "max_tokens": 256, "min_tokens": 0, "temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": None,
+    "n": 1, "stop": (), "stop_token_ids": (), "ignore_eos": False, "repetition_penalty": 1.0, "presence_penalty": 0.0,
+    "frequency_penalty": 0.0, "logprobs": None, "adapter": None, "truncate": False,
+}  # fmt: skip
+SHAPE = "--target --dtype --max-seq-len --quantize --kv-dtype --tp --pp --revision"
+LOAD = "--device --memory-fraction --kv-cache-tokens --max-batch-tokens --max-batch-size --prefix-caching --threads"
+INPUT = f"--input --input-format --truncate --adapter --json {LOAD}"
+FLAGS = {
+    "build": f"-o --out {SHAPE} --pooling --gpu-arch --lora --adapter-slots --adapter-rank --check --force",
+    "generate": f"{INPUT} --chat --system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed "
+    "-n --n --stop --stop-token-id --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty --logprobs",
+    "embed": f"{INPUT} --per-token -o --out",
+    "classify": INPUT,
+    "inspect": f"{SHAPE} --gpu-memory --json",
+    "bench": f"--batch --input-tokens --output-tokens --runs --json {LOAD}",
+}
+
+
+def test_names():
+    assert llmc.__all__ == ["Completion", "Engine", "LlmcError", "__version__", "build", "load"]
+    methods = {name.removeprefix("Engine.") for name in SIGNATURES if "." in name}
+    assert {name for name in dir(llmc.Engine) if name[0] != "_"} == methods | {"heads", "labels"}
+    assert {field.name: field.default for field in dataclasses.fields(SamplingParams)} == GENERATION
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    owner, _, method = name.partition(".")
+    function = getattr(getattr(llmc, owner), method) if method else getattr(llmc, owner)
+    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    assert str(inspect.Signature(parameters)) == f"({SIGNATURES[name]})"
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_flags(name):
+    found = command
+    for word in name.split():
+        found = found.commands[word]
+    assert {flag for one in found.params for flag in one.opts if flag[0] == "-"} == set(FLAGS[name].split())
