@@ -32,8 +32,6 @@ def check(
         )
     tasks = [Task(case.prompt, len(case.continuation), case.positions) for case in cases]
     with replaying(folder, manifest, tasks, load or LoadOptions(), adapter) as replay, np.errstate(all="ignore"):
-        if (longest := max(case.length for case in cases)) > replay.runtime.prompts.max_length:
-            raise LlmcError(f"The golden's longest prompt needs a cache of {longest} tokens. Raise kv_cache_tokens.")
         errors = _measure(replay, cases, tasks)
     engine = Source.of(manifest)
     if adapter:

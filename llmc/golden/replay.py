@@ -101,8 +101,8 @@ def replaying(
 ) -> Iterator[Replay]:
     """The engine with its taps exposed, and no more cache or captured batch sizes than the tasks need."""
     tokens = sum(len(task.prompt) + task.new_tokens + manifest.block_size for task in tasks)
-    sizes = {"kv_cache_tokens": load.kv_cache_tokens or tokens, "max_batch_size": load.max_batch_size or len(tasks)}
-    runtime = Runtime(folder, replace(load, taps=True, prefix_caching=False, **sizes))
+    load = replace(load, taps=True, prefix_caching=False, kv_cache_tokens=tokens, max_batch_size=len(tasks))
+    runtime = Runtime(folder, load)
     interrupted = False
     try:
         if adapter:

@@ -4,10 +4,22 @@ import numpy as np
 import pytest
 
 from llmc.backends.onnxruntime.executor import OrtExecutor
+from llmc.golden.report import Result
+from llmc.golden.tolerances import TOLERANCES
 from llmc.runtime.step import Step
 from tests.golden.support import FAULTS, PROJECT, altered_engine, scaled, verdict, verdict_on_fault
 
 LLAMA = PROJECT / "llama.golden"
+# The faults that stay within the limits of a 16-bit engine, as docs/golden.md lists them.
+UNSEEN = {
+    "float16": {("t5gemma", "weight")},
+    "bfloat16": {("t5gemma", "weight"), ("decilm", "weight")} | {("persimmon", f) for f in ("weight", "rope", "bias")},
+}
+
+
+def fails_within(dtype, entry):
+    values = {key: entry[key] for key in ("mean", "worst", "scale", "kl") if key in entry}
+    return Result(entry["stage"], 0, entry["path"], entry["rows"], values, TOLERANCES[dtype], False).faults
 
 
 @pytest.mark.parametrize(("name", "fault"), [(name, fault) for name in FAULTS for fault in FAULTS[name]])
@@ -17,6 +29,8 @@ def test_a_fault_is_found_at_its_layer(tmp_path, name, fault):
     assert (result["first_bad_layer"], result["first_bad_stage"]) == (layer, f"layer {layer}")
     assert (result["first_bad_paths"] == ["decode", "batch decode"]) == (fault == "slot")
     assert bool(result["changed_tensors"]) == (fault in ("weight", "heads", "bias"))
+    for dtype, unseen in UNSEEN.items():
+        assert any(fails_within(dtype, entry) for entry in result["results"]) == ((name, fault) not in unseen), dtype
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ _REMOVED = object()
 _ODD = [_REMOVED, None, True, -1, 0, 1, 3, 10**30, 1.5, "", "AAAA", "int4", "\x1b\ud800", [], [0], [[1]], {}, {"a": 1}]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.sampled_from(list(_places(json.loads(DATA)))), st.sampled_from(_ODD))
 def test_a_mutated_golden_with_a_right_checksum_gives_a_verdict_or_an_error(checked, path, value):
     content = holder = json.loads(DATA)

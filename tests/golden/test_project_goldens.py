@@ -5,9 +5,14 @@ import pytest
 from tests.golden.support import PROJECT, assert_passes
 from tests.support.checkpoints import CONFIGS, FIVE
 
+_VARIANTS = ("llama-tied", "llama-scores", "internlm2-reward")  # they run no kernel that their families do not
 
-@pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.kernels)])
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [(name, "cpu") for name in CONFIGS]
+    + [pytest.param(name, "cuda", marks=pytest.mark.kernels) for name in CONFIGS if name not in _VARIANTS],
+)
 def test_float32(tiny, built, name, target):
     result = assert_passes(built(tiny(name), target), PROJECT / f"{name}.golden")
     assert result["reference"]["kind"] != "engine" and not result["notes"]
