@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -11,23 +12,28 @@ import triton_python_backend_utils as triton
 
 from llmc.runtime.jobs import Job
 from llmc.serving.backend import error_response, explain, log, response
+from llmc.serving.contract import VALUES
 from llmc.serving.reply import Reply
 
 _FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-_SWEEP_SECONDS, _SWEEP_SIZE = 0.05, 64
+_QUIET_SECONDS, _SWEEP_SIZE = 0.1, 128
+# A final response that finds /dev/shm full closes the request with no word to the client. So a large one is sent as
+# an ordinary response, whose failure can still be reported.
+_LARGE_BYTES = 1 << 20
 
 
 class Responder:
     """Triton must be asked whether a request was cancelled, which costs a round trip between processes.
 
-    So it is asked about a request whenever that has new results, and about the others in turn, a few at each sweep.
+    So it is asked about a request whenever that has new results, and about quiet ones in turn, some at each sweep.
     """
 
     def __init__(self, cancel: Callable[[list[Job]], None]) -> None:
         self._cancel = cancel
         self._senders: dict[Reply, Any] = {}
         self._events: SimpleQueue[tuple[Reply, Any, float] | None] = SimpleQueue()
-        self._swept_at, self._turn = 0.0, 0
+        self._heard_at: dict[Reply, float] = {}  # the longest unheard comes first
+        self._swept_at = 0.0
         self._thread = threading.Thread(target=self._run, name="llmc-responses", daemon=True)
         self._thread.start()
 
@@ -51,18 +57,21 @@ class Responder:
         """Attend to all that has been delivered. False once closed."""
         events = []
         with suppress(Empty):
-            events.append(self._events.get(timeout=_SWEEP_SECONDS if self._senders else None))
+            events.append(self._events.get(timeout=_QUIET_SECONDS if self._senders else None))
         events += [self._events.get() for _ in range(self._events.qsize())]
         news: dict[Reply, list[tuple[Any, float]]] = {}
         for reply, result, when in filter(None, events):
             news.setdefault(reply, []).extend([] if result is None else [(result, when)])
-        if time.monotonic() - self._swept_at > _SWEEP_SECONDS:
-            self._swept_at, everyone = time.monotonic(), list(self._senders)
-            self._turn = self._turn + _SWEEP_SIZE if self._turn + _SWEEP_SIZE < len(everyone) else 0
-            for reply in everyone[self._turn :][:_SWEEP_SIZE]:
-                news.setdefault(reply, [])
+        now = time.monotonic()
+        if now - self._swept_at > _QUIET_SECONDS:
+            self._swept_at = now
+            for reply, heard_at in islice(self._heard_at.items(), _SWEEP_SIZE):
+                if now - heard_at > _QUIET_SECONDS:
+                    news.setdefault(reply, [])
         for reply, results in news.items():
             if reply in self._senders:
+                self._heard_at.pop(reply, None)
+                self._heard_at[reply] = now
                 self._attend(reply, results)
         return None not in events
 
@@ -76,10 +85,13 @@ class Responder:
             if not reply.done and reply.jobs and sender.is_cancelled():
                 return self._end(reply, error_response("CANCELLED", "The request was cancelled."))
             outputs = reply.outputs() if results else None
-            if outputs is not None and reply.done:
-                self._end(reply, response(outputs))
-            elif outputs is not None:
-                sender.send(response(outputs))
+            if outputs is None:
+                return
+            if reply.done and (VALUES not in outputs or outputs[VALUES].nbytes < _LARGE_BYTES):
+                return self._end(reply, response(outputs))
+            sender.send(response(outputs))
+            if reply.done:
+                self._end(reply, None)
         except Exception as error:
             self._end(reply, error_response(*explain(error)))
 
@@ -89,5 +101,5 @@ class Responder:
         try:
             self._senders[reply].send(last, _FINAL)
         except Exception as error:
-            log(f"A response could not be sent: {error}. In a container, /dev/shm may be full: raise --shm-size.")
-        del self._senders[reply]
+            log(f"A request's last response could not be sent: {error}")
+        del self._senders[reply], self._heard_at[reply]

@@ -34,6 +34,12 @@ def test_hidden_states_of_padded_rows(server, chat):
     assert outputs["num_input_tokens"].tolist() == [[3], [9]]
 
 
+def test_a_result_of_over_a_mebibyte(server, chat):
+    prompts = random_prompts(*[130] * 32)
+    expected = np.stack([chat.hidden(prompt) for prompt in prompts])
+    assert_close(server.infer("chat_hidden", input_ids=prompts)["hidden_states"], expected)
+
+
 def test_plain_http(server, chat):
     body = {"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [2, 1], "data": TEXTS[:2]}]}
     status, reply = server.http("models/chat_embed/infer", body)
