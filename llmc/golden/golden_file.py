@@ -4,9 +4,9 @@ import base64
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from llmc.core.errors import LlmcError, brief
 from llmc.core.files import read_json
 from llmc.core.manifest import Manifest
 from llmc.core.options import DTYPE_NAMES, POOLINGS, QUANTIZATIONS
+from llmc.core.records import from_json
 from llmc.core.version import VERSION
 from llmc.golden.case import Case
 from llmc.golden.sketch import SKETCH_WIDTH, TOP_TOKENS
@@ -23,7 +24,7 @@ FORMAT_VERSION = 1
 MAX_PROMPTS = 64
 MAX_NEW_TOKENS = 64
 _TOKEN_LISTS = ("prompt", "continuation", "positions")
-T = TypeVar("T", "Model", "Source")
+_HEADER = ("model", "source", "versions", "tensors")
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def read_golden(path: Path) -> Golden:
         if content.get("checksum") != checksum(content):
             raise ValueError("its checksum differs")
         return _decode(content)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise LlmcError(f"{path} is damaged: {error}. Restore it, or record it again.") from None
 
 
@@ -135,22 +136,12 @@ def _expect(sound: object, key: str) -> None:
 
 
 def _decode(content: dict[str, Any]) -> Golden:
-    model, source = _record(Model, content, "model"), _record(Source, content, "source")
+    header = from_json(Golden, {key: content.get(key) for key in _HEADER} | {"cases": []})
+    model, source = header.model, header.source
     _expect(min(model.layers, model.hidden_size, model.vocab_size) > 0 and model.labels >= 0, "model")
     _expect(source.dtype in DTYPE_NAMES[1:] and source.quantization in (None, *QUANTIZATIONS), "source")
-    for key in ("versions", "tensors"):
-        _expect(isinstance(content.get(key), dict) and all(isinstance(v, str) for v in content[key].values()), key)
     _expect(isinstance(content.get("cases"), list) and 0 < len(content["cases"]) <= MAX_PROMPTS, "cases")
-    cases = [_case(stored, model) for stored in content["cases"]]
-    return Golden(model, source, content["versions"], content["tensors"], cases)
-
-
-def _record(kind: type[T], content: dict[str, Any], key: str) -> T:
-    stored: Any = content.get(key)
-    _expect(isinstance(stored, dict), key)
-    for field in fields(kind):
-        _expect(field.name in stored and isinstance(stored[field.name], field.type), f"{key}.{field.name}")  # type: ignore[arg-type]
-    return kind(**{field.name: stored[field.name] for field in fields(kind)})
+    return replace(header, cases=[_case(stored, model) for stored in content["cases"]])
 
 
 def _case(stored: Any, model: Model) -> Case:
