@@ -12,7 +12,8 @@ demo: .venv/.demo
 	$(BIN)/llmc generate engines/smollm2 --chat "What does a compiler do?" --max-tokens 96
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not gpu and not tensorrt"
+	$(BIN)/python scripts/tritonserver.py
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup -m "not gpu and not tensorrt"
 
 test-gpu: .venv/.dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"

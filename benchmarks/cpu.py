@@ -91,7 +91,7 @@ def main(arguments: list[str] | None = None) -> None:
             others = {} if quantize else {"transformers": peers.transformers_generate(checkpoint, "cpu")}
             if find_spec("onnxruntime_genai"):
                 others["onnxruntime-genai"] = peers.genai_generate(
-                    checkpoint, genai_name, scratch / f"genai-{genai_name}"
+                    checkpoint, genai_name, scratch / f"genai-{genai_name}", threads
                 )
             else:
                 report.add(precision, "onnxruntime-genai", None, "", "not installed")

@@ -1,5 +1,6 @@
 """Other ways to run a checkpoint. Each function returns a `Generate`."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -56,14 +57,16 @@ def vllm_generate(checkpoint: Path, fp8: bool = False) -> Generate:
     return generate
 
 
-def genai_generate(checkpoint: Path, precision: str, folder: Path) -> Generate:
+def genai_generate(checkpoint: Path, precision: str, folder: Path, threads: int) -> Generate:
     """onnxruntime-genai on CPU. It has no continuous batching there, so a batch is padded to its longest prompt."""
     import onnxruntime_genai as genai
 
     convert = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-o", folder, "-e", "cpu"]
     convert += ["-p", precision, "-c", folder / "cache", "--extra_options", "hf_token=false"]
     subprocess.run(list(map(str, convert)), check=True, capture_output=True)
-    model, padding = genai.Model(str(folder)), transformers.AutoConfig.from_pretrained(checkpoint).pad_token_id
+    config = genai.Config(str(folder))  # by default it takes half of the cores
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+    model, padding = genai.Model(config), transformers.AutoConfig.from_pretrained(checkpoint).pad_token_id
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
         longest = max(map(len, prompts))

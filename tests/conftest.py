@@ -24,6 +24,14 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server, or a file's fixtures, go to one worker."""
+    for item in items:
+        group = "serving" if item.path.parent.name == "serving" else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if not gpu_is_visible() and (item.get_closest_marker("gpu") or item.get_closest_marker("tensorrt")):
         pytest.skip("needs a GPU")

@@ -42,6 +42,10 @@ FLAGS = {
     "embed": f"{INPUT} --per-token -o --out",
     "classify": INPUT,
     "inspect": f"{SHAPE} --gpu-memory --json",
+    "golden record": "-o --out --input --input-format --max-tokens --dtype --device --lora --revision "
+    "--trust-remote-code --reference-python",
+    "golden check": "--json --junit --plot --tolerance-scale --adapter --device --max-batch-tokens",
+    "triton": f"-o --out --name --heads --adapter --max-waiting {LOAD}",
     "bench": f"--batch --input-tokens --output-tokens --runs --json {LOAD}",
 }
 

@@ -27,7 +27,7 @@ def _read(kind: Any, value: Any, name: str) -> Any:
         hints = get_type_hints(kind)
         if unknown := value.keys() - hints.keys():
             raise TypeError(f"{brief(min(unknown))} is not one of its fields")
-        if missing := getattr(kind, "__required_keys__", set()) - value.keys():
+        if is_typeddict(kind) and (missing := hints.keys() - value.keys()):
             raise TypeError(f"`{name}` lacks `{min(missing)}`")
         return kind(**{key: _read(hints[key], item, key) for key, item in value.items()})
     if kind is Any or type(value) is kind:

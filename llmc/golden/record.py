@@ -51,7 +51,7 @@ def record_checkpoint(subject: Subject, prompts: Prompts = None, new_tokens: int
     options = subject.options
     with TemporaryDirectory(prefix="llmc-golden-") as name:
         scratch = Path(name)
-        manifest = replace(subject.manifest, no_text=subject.export_tokenizer(scratch))
+        manifest = replace(subject.manifest, no_text=subject.files.export_tokenizer(scratch))
         reader = PromptReader(scratch, manifest, manifest.max_seq_len)
         tasks = plan_tasks(manifest, attention_windows(subject.graphs), reader, prompts, new_tokens)
         request = subject.request() | {"tasks": [asdict(task) for task in tasks]}
@@ -59,7 +59,7 @@ def record_checkpoint(subject: Subject, prompts: Prompts = None, new_tokens: int
         cases = _cases(tasks, recorded_outputs(scratch, len(tasks)), options.dtype)
     adapter = options.lora and short_name(options.lora)
     source = Source(subject.kind, short_name(subject.model), adapter, options.dtype, manifest.quantization)
-    return Golden(Model.of(manifest), source, {"llmc": VERSION, **versions}, fingerprints(subject.tensors), cases)
+    return Golden(Model.of(manifest), source, {"llmc": VERSION, **versions}, fingerprints(subject.files.tensors), cases)
 
 
 def _record_engine(folder: Path, options: ReferenceOptions, prompts: Prompts, new_tokens: int) -> Golden:

@@ -1,20 +1,15 @@
 """A checkpoint about to be recorded: what an engine of it would be, and which code is its reference."""
 
-from pathlib import Path
 from typing import Any
 
 from llmc.backends.executor import out_of_memory
-from llmc.convert.adapted import apply_replacements
-from llmc.convert.checkpoint_files import locate_checkpoint, open_weights, read_config
 from llmc.convert.locate import locate
+from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
 from llmc.convert.quantized.scheme import read_scheme
-from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
-from llmc.core.adapter import CONFIG_FILE, WEIGHT_FILES, read_adapter
 from llmc.core.errors import LlmcError
 from llmc.core.files import inside
-from llmc.core.manifest import is_engine
 from llmc.core.memory import free_host_bytes
 from llmc.core.options import BuildOptions
 from llmc.core.weights import DTYPES
@@ -29,43 +24,30 @@ _BASELINE = "record a trusted engine as a baseline: `llmc golden record DIR -o G
 class Subject:
     def __init__(self, model: str, options: ReferenceOptions, max_seq_len: int | None = None) -> None:
         self.model, self.options = model, options
-        self._folder = folder = locate_checkpoint(model, options.revision)
-        if not folder.is_dir() or is_engine(folder):
-            raise LlmcError(f"{folder} is {'an engine' if folder.is_dir() else 'a file'}. Give a checkpoint's folder.")
-        self._config, self.tensors, self._adapter = read_config(folder), open_weights(folder), None
-        config = self._config
-        if options.lora:
-            patterns = [CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_PATTERNS]
-            self._adapter = read_adapter(locate(options.lora, None, lambda files: patterns))
-            config, self.tensors = apply_replacements(self._adapter, config, self.tensors)
+        self.files = files = ModelFiles.open(model, options.revision, options.lora)
+        folder, config = files.folder, files.config
         self._architecture = find_architecture(config)
         self.kind, self._class = self._choose_class()
         # Of the plan only the heads, sizes and windows are used. This target has every weight format.
         length = max_seq_len and min(max_seq_len, self._architecture.config.context)
         build = BuildOptions("cuda", "float32", length, pooling="last")
-        planned = plan(model, folder, config, open_checkpoint(folder, config, self.tensors), build, self._adapter)
+        planned = plan(model, folder, config, open_checkpoint(folder, config, files.tensors), build, self.files.adapter)
         self.manifest, self.graphs = planned.manifest, planned.graphs
         needed = self.manifest.parameters * DTYPES[options.dtype].itemsize
         if options.device in (None, "cpu") and needed > (free := free_host_bytes()):
             advice = "Run `llmc golden record` with --dtype bfloat16 or --device auto, then `llmc golden check`"
             raise out_of_memory(f"The reference in {options.dtype}", needed, free, advice)
 
-    def export_tokenizer(self, out: Path) -> str | None:
-        """Returns why there is none. As in a build, an adapter's own tokenizer comes first."""
-        if self._adapter and not export_tokenizer(self._adapter.folder, out):
-            return None
-        return export_tokenizer(self._folder, out)
-
     def request(self) -> dict[str, Any]:
         """What `recorder.py` needs to load the model."""
-        architecture, classifier, adapter = self._architecture, self.manifest.classifier, self._adapter
-        scheme = read_scheme(self._folder, self._config)
-        config = {key: value for key, value in self._config.values.items() if key not in _SCHEME_KEYS}
+        architecture, classifier, adapter = self._architecture, self.manifest.classifier, self.files.adapter
+        scheme = read_scheme(self.files.folder, self.files.base_config)
+        config = {key: value for key, value in self.files.base_config.values.items() if key not in _SCHEME_KEYS}
         if classifier and architecture.head == "score":  # an adapter may bring this head
             labels = dict(enumerate(classifier.labels))
             config |= {"num_labels": len(labels), "id2label": labels, "label2id": None}
         return {
-            "folder": str(self._folder),
+            "folder": str(self.files.folder),
             "kind": self.kind,
             "class": self._class,
             "config": config,
@@ -82,13 +64,15 @@ class Subject:
 
     def _choose_class(self) -> tuple[str, str]:
         """The kind of reference, and its class: a name in transformers, or `module.Class` in the checkpoint."""
-        name, family, folder = self._architecture.name, self._architecture.family.name, self._folder
-        if self._config.where.endswith("params.json"):
+        name, family, folder = self._architecture.name, self._architecture.family.name, self.files.folder
+        if self.files.base_config.where.endswith("params.json"):
             raise LlmcError(
                 f"{folder} is in Mistral's own format, which transformers cannot load. "
                 f"Record the same model's Hugging Face checkpoint, or {_BASELINE}."
             )
-        entries = [entry for entry in self._config.section("auto_map").values.values() if isinstance(entry, str)]
+        entries = [
+            entry for entry in self.files.base_config.section("auto_map").values.values() if isinstance(entry, str)
+        ]
         entries.sort(key=lambda entry: not entry.endswith(f".{name}"))
         module = next((entry.rpartition("--")[2].rpartition(".")[0] for entry in entries if "Config" not in entry), "")
         if family not in _NOT_IN_TRANSFORMERS and not (self.options.trust_remote_code and module):
@@ -99,7 +83,7 @@ class Subject:
             )
         if module:
             locate(self.model, self.options.revision, lambda files: ["*.py"])
-        if not module or not inside(folder, f"{module}.py", self._config.where).is_file():
+        if not module or not inside(folder, f"{module}.py", self.files.base_config.where).is_file():
             raise LlmcError(
                 f"The reference for {name} is the checkpoint's own code, and {folder} has no "
                 f"{f'{module}.py' if module else '`auto_map` in its config'}. Copy the model's .py files from the hub "

@@ -39,6 +39,8 @@ class Run:
 
 def divide(batch: Batch, costs: Costs) -> list[Run]:
     feeds = {name: getattr(batch, name) for name in BATCH_INPUTS}
+    if len(batch.context_lens) == 1:
+        return [Run(feeds, None)]
     lengths = np.diff(batch.query_starts)
     groups = _group(lengths.tolist(), batch.context_lens.tolist(), costs)
     return [Run(feeds, None)] if len(groups) == 1 else [_select(feeds, lengths, np.sort(group)) for group in groups]

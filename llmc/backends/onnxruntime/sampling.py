@@ -1,5 +1,7 @@
 """Sampling on the host. The best of the logits plus Gumbel noise is a draw from their softmax."""
 
+import math
+
 import numpy as np
 
 from llmc.core.batch import StepOutput
@@ -16,12 +18,15 @@ def sample(logits: Array, sampling: Array, edits: Array) -> StepOutput:
             np.where(values > 0, values / edits["repetition"], values * edits["repetition"]) + edits["offset"]
         )
     tokens = edited.argmax(axis=1)  # NaN wins, so one look at the winner tells whether a row is sound
-    sound = np.isfinite(edited[np.arange(len(tokens)), tokens])
-    for row in np.flatnonzero(sound & (sampling["temperature"] > 0)).tolist():
-        tokens[row] = _draw(edited[row], sampling[row])
-    output = StepOutput(np.where(sound, tokens, -1).tolist())
-    for row in np.flatnonzero(sound & (sampling["top_logprobs"] >= 0)).tolist():
-        output.logprobs[row] = _logprobs(logits[row], output.tokens[row], int(sampling["top_logprobs"][row]))
+    output = StepOutput(tokens.tolist())
+    for row, (temperature, count) in enumerate(zip(sampling["temperature"], sampling["top_logprobs"], strict=True)):
+        if not math.isfinite(edited[row, output.tokens[row]]):
+            output.tokens[row] = -1
+            continue
+        if temperature > 0:
+            output.tokens[row] = _draw(edited[row], sampling[row])
+        if count >= 0:
+            output.logprobs[row] = _logprobs(logits[row], output.tokens[row], int(count))
     return output
 
 

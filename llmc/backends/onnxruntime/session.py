@@ -31,6 +31,8 @@ class Session:
         self._inputs = {str(value.name): Spec.of(value) for value in graph.inputs}
         self._outputs = {str(v.name): Spec.of(v) for v in graph.outputs if not str(v.name).startswith("updated_")}
         self._state: dict[str, Any] = {}
+        self._kept_binding: Any = None
+        self._alone = alone
         for name in [name for name in self._inputs if name.startswith("adapter.")]:
             self._hold(name, self._inputs[name].shape)
 
@@ -42,6 +44,14 @@ class Session:
         zeros = np.zeros(shape, self._inputs.pop(name).dtype.numpy())
         self._state[name] = ort.OrtValue.ortvalue_from_numpy(zeros, *self._device)
 
+    def _bind_state(self) -> Any:
+        binding = self._session.io_binding()
+        for name, value in self._state.items():
+            binding.bind_ortvalue_input(name, value)
+            if name in self._block_rows:  # one value as input and output keeps ScatterND from copying the pool
+                binding.bind_ortvalue_output(f"updated_{name}", value)
+        return binding
+
     def write_slot(self, name: str, slot: int, contents: Array) -> None:
         if name in self._state:
             slots = self._state[name].numpy().copy()
@@ -51,11 +61,9 @@ class Session:
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         """`feeds` may hold more than the graph takes. `sizes` gives the outputs' symbolic sizes."""
         held = {name: np.ascontiguousarray(feeds[name], spec.dtype.numpy()) for name, spec in self._inputs.items()}
-        binding = self._session.io_binding()  # a new one, since it keeps its arrays alive
-        for name, value in self._state.items():
-            binding.bind_ortvalue_input(name, value)
-            if name in self._block_rows:  # one value as input and output keeps ScatterND from copying the pool
-                binding.bind_ortvalue_output(f"updated_{name}", value)
+        binding = self._kept_binding or self._bind_state()
+        if self._alone:  # a binding keeps its arrays alive, which a hundred pieces could not afford
+            self._kept_binding = binding
         for name, array in held.items():
             binding.bind_cpu_input(name, array)
         outputs = {}

@@ -158,25 +158,33 @@ def _attend(
     queries: _Queries,
     visible: Value,
 ) -> Any:
-    """The query heads of a group become extra query positions, so that they share one read of the keys."""
+    """In decoding, the query heads of a group become extra query positions, and share one read of the keys.
+
+    In prefill they stay apart, which gives the threads more and smaller tasks.
+    """
     group, dtype = op.heads // op.kv_heads, table.dtype
+
+    def folded_heads() -> Any:
+        return b.Where(b.Or(b.Equal(queries.longest, 1), b.constant(bool(op.softcap), DataType.BOOL)), [group], [1])
+
+    fold = b.shared(("fold", group, bool(op.softcap)), folded_heads)
 
     def query_rows() -> tuple[Value, Value]:
         rows = _rows(b, op, queries, np.arange(op.heads))
         places = b.Reshape(b.Range(0, b.Size(rows), 1), b.Shape(rows))
         back = b.Compress(b.Reshape(b.Transpose(places, perm=[0, 2, 1]), [-1, op.heads, 1]), queries.real, axis=0)
-        per_head = b.Mul(queries.longest, group)
+        heads, per_head = b.Div(op.heads, fold), b.Mul(queries.longest, fold)
         head = b.Div(back, per_head)
-        back = b.Concat(b.Div(head, op.kv_heads), b.Mod(head, op.kv_heads), b.Mod(back, per_head), axis=2)
-        return _as_index(b, b.Reshape(rows, [0, op.kv_heads, -1])), back
+        back = b.Concat(b.Div(head, heads), b.Mod(head, heads), b.Mod(back, per_head), axis=2)
+        return _as_index(b, b.Reshape(rows, b.Concat([0], heads, [-1], axis=0))), back
 
     def mask() -> Any:
         bias = b.Where(visible, b.constant(0, dtype), b.constant(-np.inf, dtype))
-        return b.Tile(b.Unsqueeze(bias, [1]), [1, 1, group, 1])
+        return b.Tile(b.Unsqueeze(bias, [1]), b.Concat([1, 1], fold, [1], axis=0))
 
-    rows, back = b.shared(("query rows", op.heads, op.kv_heads), query_rows)
+    rows, back = b.shared(("query rows", op.heads, op.kv_heads, fold), query_rows)
     folded = b.GatherND(table, rows)
-    bias = b.shared(("mask", op.window, group), mask)
+    bias = b.shared(("mask", op.window, fold), mask)
     if op.softcap:  # spelled out, since runtimes disagree on whether Attention caps before it masks
         scaled = b.Mul(folded, b.constant(op.scale / op.softcap, dtype))
         capped = b.Tanh(b.MatMul(scaled, b.Transpose(keys, perm=[0, 1, 3, 2])))
