@@ -26,10 +26,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server, or a file's fixtures, go to one worker."""
+    """Tests that share a server go to one worker."""
     for item in items:
-        group = "serving" if item.path.parent.name == "serving" else f"{item.path.parent.name}-{item.path.stem}"
-        item.add_marker(pytest.mark.xdist_group(group))
+        if item.path.parent.name == "serving":
+            item.add_marker(pytest.mark.xdist_group("serving"))
 
 
 def pytest_runtest_setup(item):

@@ -74,13 +74,16 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    if sys.stdout is None:
+        click.echo("Error: Standard output is closed. To discard results, send them to /dev/null.", err=True)
+        sys.exit(2)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a build cleans up after itself
     status = run(sys.argv[1:])
-    if status in (_INTERRUPTED, _BROKEN_PIPE):
+    if status:
         with suppress(OSError):
             sys.stdout.flush()
-        os._exit(status)  # without waiting for a step or a download that another thread has begun
-    sys.exit(status)
+        os._exit(status)  # without waiting for a step, a download or a read that another thread has begun
+    sys.exit(0)

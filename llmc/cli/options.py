@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from llmc.cli.inputs import FORMATS
 from llmc.core.options import DTYPE_NAMES, KV_DTYPES, QUANTIZATIONS, TARGETS, LoadOptions
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ shape_options = _stacked(
 
 input_options = _stacked(
     click.option("--input", "input_path", metavar="FILE", help="Text or JSON Lines, a prompt a line; - is stdin."),
-    click.option("--input-format", type=choice(("auto", "text", "jsonl")), default="auto"),
+    click.option("--input-format", type=choice(FORMATS), default="auto"),
     click.option("--truncate", is_flag=True, help="Cut prompts that are too long, and do not refuse them."),
     click.option("--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots."),
 )

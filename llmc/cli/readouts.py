@@ -54,6 +54,8 @@ def embed(
 
     head, key = ("hidden", "hidden") if per_token else ("embed", "embedding")
     requests = Requests(texts, input_path, input_format, as_json)
+    if out and input_path not in (None, "-") and out.exists() and out.samefile(input_path):
+        raise click.UsageError(f"{out} is the input too. Write to another file.")
     with vector_file(out, key) if out else nullcontext() as file, opened(folder, load, head, adapter) as runtime:
         for line, array in _read(runtime, requests, head, truncate, adapter):
             if file:

@@ -33,9 +33,12 @@ def build_engine(
             raise LlmcError(f"{existing} exists and is not an llmc engine, so it is never replaced. Choose another -o.")
         if not force:
             raise LlmcError(f"{existing} already holds an engine. Pass --force to replace it.")
-        if Path(model).exists() and Path(model).resolve().is_relative_to(existing):
-            raise LlmcError(f"Replacing {existing} would delete the checkpoint inside it. Choose another -o.")
+        for source in (Path(name).expanduser() for name in (model, options.lora) if name):
+            if source.exists() and source.resolve().is_relative_to(existing):
+                raise LlmcError(f"Replacing {existing} would delete {source}, which is inside it. Choose another -o.")
 
+    if Path.cwd().is_relative_to(out.resolve()) and (is_engine(out) or not any(out.iterdir())):
+        raise LlmcError(f"An engine takes the place of its folder, and the working directory is in {out}. Leave it.")
     with staged_folder(out, check_replaceable) as staging:
         _write_engine(model, staging, options)
         if verify:

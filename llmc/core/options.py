@@ -41,6 +41,13 @@ def check_number(name: str, value: Any, least: float, most: float, above: bool =
         raise LlmcError(f"`{name}` must be a number {span}, not {brief(value)}.")
 
 
+def _make_plain(options: object) -> None:
+    """numpy's scalars become Python's, since options are written as JSON."""
+    for name, value in vars(options).items():
+        if getattr(value, "shape", None) == ():
+            vars(options)[name] = value.item()
+
+
 @dataclass(frozen=True)
 class BuildOptions:
     """Each is the flag of the same name. The passes see `target` and `dtype` with `auto` resolved."""
@@ -60,6 +67,7 @@ class BuildOptions:
     revision: str | None = None
 
     def __post_init__(self) -> None:
+        _make_plain(self)
         check_choice("target", self.target, TARGETS)
         check_choice("dtype", self.dtype, DTYPE_NAMES)
         check_choice("pooling", self.pooling, (None, *POOLINGS))
@@ -97,6 +105,9 @@ class LoadOptions:
     taps: bool = False  # for golden checks: steps also return every layer's output
 
     def __post_init__(self) -> None:
+        _make_plain(self)
+        if not isinstance(self.device, int | None):  # such as a torch.device
+            object.__setattr__(self, "device", str(self.device))
         check_number("memory_fraction", self.memory_fraction, 0, 1, above=True)
         check_count("kv_cache_tokens", self.kv_cache_tokens, 1, 1 << 30, optional=True)
         check_count("max_batch_tokens", self.max_batch_tokens, 1, 1 << 17, optional=True)

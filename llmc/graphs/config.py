@@ -102,3 +102,8 @@ class Config:
     @property
     def context(self) -> int:
         return self.size("max_position_embeddings", 4096, most=MAX_CONTEXT)
+
+    @property
+    def rope_context(self) -> int:
+        """The same key as rope reads it: where it is absent, the family's `default_context`."""
+        return self.size("max_position_embeddings", self.size("default_context", 4096), most=MAX_CONTEXT)

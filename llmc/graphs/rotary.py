@@ -31,15 +31,15 @@ def rotary(module: Module, config: Config, head_dim: int, partial: float | None 
     if base <= 1:
         (rope if "rope_theta" in rope.values else config).refuse("rope_theta", "a number above 1")
 
-    length = module.tracer.max_seq_len
-    if kind == "dynamic" and length > config.context:
+    length, context = module.tracer.max_seq_len, config.rope_context
+    if kind == "dynamic" and length > context:
         factor = rope.number("factor", most=1e6)
-        base *= (factor * length / config.context - factor + 1) ** (size / max(size - 2, 1))
+        base *= (factor * length / context - factor + 1) ** (size / max(size - 2, 1))
         warn(
             f"Dynamic rope is fixed at its base for {length} tokens, beyond max_position_embeddings "
-            f"({config.context}). Shorter prompts change too; leave out --max-seq-len to keep them exact."
+            f"({context}). Shorter prompts change too; build with --max-seq-len {context} to keep them exact."
         )
-    elif length > config.context:
+    elif length > max(context, config.context):
         warn(f"--max-seq-len {length} is beyond the model's context of {config.context}; answers may degrade there.")
 
     # In float32, as upstream: at long positions its rounding is part of what the model learned.
@@ -49,11 +49,11 @@ def rotary(module: Module, config: Config, head_dim: int, partial: float | None 
     if kind == "linear":
         frequencies = frequencies / rope.number("factor")
     elif kind in ("llama3", "yarn"):
-        trained = (rope if config.get(key) is None else config).size(key, config.context, most=MAX_CONTEXT)
+        trained = (rope if config.get(key) is None else config).size(key, context, most=MAX_CONTEXT)
         if kind == "llama3":
             frequencies = _llama3(rope, frequencies, trained)
         else:
-            frequencies, scale = _yarn(rope, frequencies, base, trained, config.context)
+            frequencies, scale = _yarn(rope, frequencies, base, trained, context)
     graph = module.tracer.graph
     table = constant(graph, "rope.frequencies", Weight.of(frequencies.astype(np.float32)))
     return Rope(scale)(batch_input(graph, "positions"), table)

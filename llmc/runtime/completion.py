@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -15,14 +14,3 @@ class Completion:
     finish_reason: str | None  # "stop" or "length"; None in every delta but the last
     logprobs: list[dict[int, float]] | None = None  # per token: its own log-probability, then the likeliest tokens'
     index: int = 0  # which of the prompt's `n` samples this is
-
-
-def join_deltas(deltas: Sequence[Completion]) -> Completion:
-    last = deltas[-1]
-    return Completion(
-        "".join(delta.text for delta in deltas),
-        [token for delta in deltas for token in delta.token_ids],
-        last.finish_reason,
-        None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
-        last.index,
-    )

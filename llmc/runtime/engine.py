@@ -179,6 +179,7 @@ class Engine:
 
 
 def _per_prompt(name: str, value: Any, prompts: Sequence[Any]) -> Sequence[Any]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(value, list | tuple):
         return [value] * len(prompts)
     if len(value) != len(prompts):

@@ -1,5 +1,6 @@
 """The one thread that owns the scheduler and the executor. Other threads send it work."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,7 +26,7 @@ class Loop:
         self.generated_tokens = 0
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.RLock()  # a finaliser may close the engine from inside any call
-        self._closed = False
+        self._closed, self._process = False, os.getpid()
         self._sent = self._received = 0
         self._in_flight: deque[tuple[Step, Callable[[], StepOutput]]] = deque()
         self._thread = threading.Thread(target=self._run, name="llmc-steps", daemon=True)
@@ -36,6 +37,9 @@ class Loop:
         return self._sent - self._received + len(self.scheduler.waiting)
 
     def submit(self, jobs: list[Job]) -> None:
+        self._check_process()
+        if self._max_waiting is not None and len(jobs) > self._max_waiting:
+            raise LlmcError(f"A call with {len(jobs)} samples never fits a queue of {self._max_waiting} (max_waiting).")
         with self._lock:
             if self._max_waiting is not None and self.waiting + len(jobs) > self._max_waiting:
                 raise QueueFull(f"The waiting queue is full ({self._max_waiting} requests). Try again later.")
@@ -72,13 +76,20 @@ class Loop:
 
     def close(self, wait: bool = True) -> None:
         """Unfinished jobs get an error, once the step that is running has ended."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
             self._closed = True
             self._inbox.put(None)
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise LlmcError("An engine does not survive a fork. Load it in the process that uses it.")
+
     def _send(self, message: Callable[[], None]) -> None:
+        self._check_process()
         with self._lock:
             if self._closed:
                 raise LlmcError(_CLOSED)

@@ -32,7 +32,7 @@ def as_list(prompts: Any) -> list[Any]:
     """A list of prompts from either that or one prompt."""
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
-    if hasattr(prompts, "ndim"):
+    if hasattr(prompts, "ndim") and getattr(prompts.dtype, "kind", "") not in tuple("OUT"):  # numbers, not strings
         is_float = "float" in str(prompts.dtype)
         return list(prompts) if prompts.ndim > 1 + is_float else [prompts]
     items = list(prompts)
@@ -57,32 +57,45 @@ class PromptReader:
         return self.tokenizer
 
     def read(self, given: Any, head: str, truncate: bool = False, new_tokens: int = 0) -> Prompt:
-        """With `truncate`, generation keeps a prompt's end, with room for its answer; other heads keep its start."""
         is_chat = isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
         is_text = is_chat or isinstance(given, str)
         prompt = Prompt(self._encode(given, head), is_chat=is_chat) if is_text else self._from_array(given)
-        tokens, classifier = prompt.tokens, self._manifest.classifier
-        if not tokens:
+        if not prompt.tokens:
             raise LlmcError("The prompt is empty.")
-        room = self.max_length - (head == "generate")
-        if truncate and len(tokens) > room:
-            keep = (
-                slice(min(new_tokens, self.max_length // 2) - self.max_length, None)
-                if head == "generate"
-                else slice(room)
-            )
-            marked = classifier is not None and tokens[-1] in (classifier.append, *classifier.markers)
-            tokens = [*tokens[: room - 1], tokens[-1]] if marked and head == "classify" else tokens[keep]
-            prompt = Prompt(tokens, None if prompt.embeds is None else prompt.embeds[keep], is_chat)
+        if truncate:
+            prompt = self._truncated(prompt, head, is_text, new_tokens)
+        classifier, tokens = self._manifest.classifier, prompt.tokens
         if head == "classify" and is_text and classifier and classifier.append is not None:
             present = set(classifier.markers) & set(tokens) or tokens[-1] == classifier.append
             if not present:
-                prompt = Prompt([*(tokens[: room - 1] if truncate else tokens), classifier.append])
-        self._check_length(len(prompt.tokens), room)
+                prompt = Prompt([*tokens, classifier.append])
+                prompt = self._truncated(prompt, head, is_text, new_tokens) if truncate else prompt
+        self._check_length(len(prompt.tokens), self.max_length - (head == "generate"))
         if prompt.embeds is None and not 0 <= min(prompt.tokens) <= max(prompt.tokens) < self._manifest.vocab_size:
             stray = next(token for token in prompt.tokens if not 0 <= token < self._manifest.vocab_size)
             raise LlmcError(f"Token id {stray} is outside the vocabulary of {self._manifest.vocab_size}.")
         return prompt
+
+    def _truncated(self, prompt: Prompt, head: str, is_text: bool, new_tokens: int) -> Prompt:
+        """Generation keeps a prompt's end, with room for its answer, and other heads its start.
+
+        The special tokens round a text stay, as does the one that a classifier reads. The limit is the
+        context and never the pool, whose size depends on the machine.
+        """
+        tokens, context, classifier = prompt.tokens, self._manifest.max_seq_len, self._manifest.classifier
+        if len(tokens) <= context - (head == "generate"):
+            return prompt
+        opening, closing = self.need_tokenizer("text").frame() if is_text else ([], [])
+        if head == "generate":
+            room = context - min(new_tokens, context // 2)
+            first = min(len(opening), room - 1) if tokens[: len(opening)] == opening else 0
+        else:
+            last = len(closing) if closing and tokens[-len(closing) :] == closing else 0
+            if head == "classify" and classifier and tokens[-1] in (classifier.append, *classifier.markers):
+                last = max(last, 1)
+            room, first = context, max(1, context - last)
+        kept = [*range(first), *range(len(tokens) - room + first, len(tokens))]
+        return Prompt([tokens[i] for i in kept], None if prompt.embeds is None else prompt.embeds[kept], prompt.is_chat)
 
     def score_position(self, prompt: Prompt) -> int:
         """Where the classifier reads. Given embeddings have no ids to look for, and are read at their end."""
@@ -92,9 +105,7 @@ class PromptReader:
         wanted = classifier.read_at == "last_marker"
         found = next((i for i in range(last, -1, -1) if (prompt.tokens[i] in classifier.markers) == wanted), None)
         if found is None and wanted:
-            raise LlmcError(
-                f"The prompt has no EOS token (id {classifier.markers[0]}), where scores are read. Append it."
-            )
+            raise LlmcError(f"The prompt has no EOS token (id {classifier.append}), where scores are read. Append it.")
         return found or 0
 
     def _encode(self, given: Any, head: str) -> list[int]:
@@ -113,6 +124,8 @@ class PromptReader:
             array = np.asarray(given)
         except (ValueError, OverflowError):
             array = np.asarray(None)
+        if array.ndim > 1 and len(array) == 1 and (array.ndim == 3 or array.dtype.kind in "iu"):
+            array = array[0]  # a batch of one, as tokenizers and models give it
         if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
             return Prompt(array.tolist())
         if array.ndim != 2 or "float" not in array.dtype.name:
@@ -134,6 +147,8 @@ class PromptReader:
         if self._pool_tokens < self._manifest.max_seq_len and length <= self._manifest.max_seq_len:
             limit = f"the cache pool holds {self._pool_tokens}; raise kv_cache_tokens"
         else:
-            limit = f"the context is {self._manifest.max_seq_len}; build with a larger --max-seq-len"
+            limit = (
+                f"the context is {self._manifest.max_seq_len}; build with a larger --max-seq-len, or ask to truncate"
+            )
         reserve = " and one more to generate" if room < self.max_length else ""
-        raise LlmcError(f"The prompt is too long: it has {length} tokens{reserve}, and {limit}, or ask to truncate.")
+        raise LlmcError(f"The prompt is too long: it has {length} tokens{reserve}, and {limit}.")

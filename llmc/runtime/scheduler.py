@@ -26,6 +26,11 @@ class Sequence:
 
 
 S = TypeVar("S", bound=Sequence)
+_FORESEEN_TOKENS = 1024  # a larger max_tokens is usually just a ceiling
+
+
+def _growth(sequence: Sequence) -> int:
+    return min(sequence.max_length - len(sequence.tokens), _FORESEEN_TOKENS)
 
 
 class Scheduler(Generic[S]):
@@ -108,7 +113,9 @@ class Scheduler(Generic[S]):
         return True
 
     def _admit(self, work: list[tuple[S, int, int]], budget: int, rows: int) -> None:
+        """Half of what the others may still grow by is kept free. With none kept, a full pool thrashes."""
         admitted, seats = [], self.limits.sequences - len(self.running)
+        growth = sum(map(_growth, self.running)) if seats > 0 else 0
         for _, sequence in zip(range(seats), self.waiting, strict=False):
             length = len(sequence.tokens)
             if budget <= 0 or rows <= 0 or sequence.pending or (not self.chunked and work and length > budget):
@@ -117,7 +124,7 @@ class Scheduler(Generic[S]):
             if next_key in self._promised:  # such as another sample of the same prompt: wait, then share
                 continue
             fresh = -(-length // self.block_size) - len(hits)
-            if fresh + sum(map(self.allocator.is_idle, hits)) > self.allocator.free:
+            if fresh + sum(map(self.allocator.is_idle, hits)) + growth // (2 * self.block_size) > self.allocator.free:
                 break
             for block in hits:
                 self.allocator.share(block)
@@ -127,6 +134,7 @@ class Scheduler(Generic[S]):
             self.prefix_query_tokens += length
             self.prefix_hit_tokens += sequence.scheduled
             admitted.append(sequence)
+            growth += _growth(sequence)
             budget, rows = self._take(sequence, work, budget, rows)
         for sequence in admitted:
             del self.waiting[sequence]

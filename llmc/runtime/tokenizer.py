@@ -25,12 +25,16 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self._chat = ChatTemplate(chat_template, special_tokens)
         self._spellings: dict[int, bytes] = {}
-        eos = special_tokens.get("eos_token")
-        self.eos_id: int | None = vocabulary.token_id(eos) if eos else None
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, between the special tokens that the model expects round a prompt."""
         return self._vocabulary.encode(_checked(text), add_special_tokens=True)
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` puts before a text, and after it."""
+        specials, framed = self.encode(""), self.encode("a")
+        count = next((i for i, token in enumerate(specials) if framed[i] != token), len(specials))
+        return specials[:count], specials[count:]
 
     def render_chat(self, messages: Sequence[Any], add_generation_prompt: bool = True) -> str:
         return self._chat.render(messages, add_generation_prompt)

@@ -27,7 +27,6 @@ class Vocabulary(Protocol):
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
     def piece(self, token_id: int) -> str | None: ...
-    def token_id(self, piece: str) -> int | None: ...
 
 
 class JsonVocabulary:
@@ -43,9 +42,6 @@ class JsonVocabulary:
 
     def piece(self, token_id: int) -> str | None:
         return self._model.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
-
-    def token_id(self, piece: str) -> int | None:
-        return self._model.token_to_id(piece)
 
 
 class SentencePieceVocabulary:
@@ -98,9 +94,6 @@ class SentencePieceVocabulary:
         if token_id in self._names:
             return self._names[token_id]
         return self._model.id_to_piece(token_id) if 0 <= token_id < len(self._model) else None
-
-    def token_id(self, piece: str) -> int | None:
-        return self._added[piece]["id"] if piece in self._added else None
 
 
 def spell(piece: str, decoder: decoders.Decoder | None, first: bool) -> bytes:

@@ -49,7 +49,7 @@ def modules_after(*arguments):
     return set(done.stderr.split())
 
 
-@pytest.mark.parametrize("words", command_lines(), ids=" ".join)
+@pytest.mark.parametrize("words", list(command_lines()), ids=" ".join)
 def test_help_has_an_example_and_imports_nothing_heavy(words):
     assert "Example" in llmc(*words, "--help").out
     assert not HEAVY & modules_after(*words, "--help")
@@ -93,6 +93,18 @@ def test_results_come_while_standard_input_is_still_open_and_ctrl_c_ends_it(engi
         assert len(json.loads(process.stdout.readline())["embedding"]) == 64
         process.send_signal(signal.SIGINT)
         assert (process.wait(60), process.stderr.read()) == (130, "Interrupted.\n")
+
+
+def test_an_error_ends_the_command_while_standard_input_is_open(tmp_path, engine):
+    arguments = [sys.executable, "-m", "llmc", "embed", engine, "--input", "-", "--per-token", "-o", tmp_path / "v.npy"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, text=True) as process:
+        print("one\ntwo", file=process.stdin, flush=True)
+        assert process.wait(60) == 2
+
+
+def test_embed_does_not_overwrite_its_input(tmp_path, engine):
+    (path := tmp_path / "in.jsonl").write_text("[1]")
+    assert llmc("embed", engine, "--input", path, "-o", path).status == 2 and path.read_text() == "[1]"
 
 
 def test_a_closed_pipe_ends_the_command_quietly(engine):

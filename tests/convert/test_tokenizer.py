@@ -43,7 +43,6 @@ def assert_like_transformers(source, out, texts=TEXTS):
         assert ours.encode(text) == ids, text
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
-    assert ours.eos_id == theirs.eos_token_id
 
 
 def test_smollm2(tmp_path):
@@ -116,7 +115,6 @@ def test_bare_sentencepiece_model_as_mistral_ships_it(tmp_path, model_type, opti
         assert ours.encode(text) == ids
         assert ours.decode(ids) == theirs.decode(ids)
     assert ours.encode("[INST]") == [theirs.bos_id(), theirs.piece_to_id("[INST]")]
-    assert ours.eos_id == theirs.eos_id()
 
 
 def test_internlm2_renames_pieces(tmp_path):

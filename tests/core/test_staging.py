@@ -12,6 +12,7 @@ import pytest
 
 import llmc
 from llmc.core.manifest import read_manifest
+from tests.support.adapters import write_adapter
 from tests.support.commands import llmc_process
 
 KILLED_BUILD = """
@@ -46,6 +47,15 @@ def test_force_replaces_nothing_else(tmp_path, tiny, name):
         with pytest.raises(llmc.LlmcError, match="not an llmc engine"):
             llmc.build(tiny("llama"), out, "cpu", force=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
+
+
+def test_force_deletes_neither_the_builds_inputs_nor_the_working_directory(out, tiny, monkeypatch):
+    with pytest.raises(llmc.LlmcError, match="would delete"):
+        llmc.build(tiny("llama"), out, "cpu", lora=write_adapter(out / "adapter", tiny("llama")), force=True)
+    monkeypatch.chdir(out)
+    with pytest.raises(llmc.LlmcError, match="working directory"):
+        llmc.build(tiny("llama"), ".", "cpu", force=True)
+    assert_holds(out, "Qwen2ForCausalLM")
 
 
 @pytest.mark.parametrize("step", ["save_graph", "write_manifest"])

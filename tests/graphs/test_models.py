@@ -110,17 +110,29 @@ def test_random_config_on_cuda(tmp_path, family):
     check_against_transformers(write_checkpoint(tmp_path / "model", values), tmp_path / "engine", "cuda")
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gemma2", "persimmon"])
+def test_rope_takes_upstreams_context_where_the_config_has_none(tmp_path, name):
+    values = {**CONFIGS[name], "rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    del values["max_position_embeddings"]
+    check_against_transformers(write_checkpoint(tmp_path / "model", values), tmp_path / "engine")
+
+
+def test_persimmon_from_transformers_4_keeps_that_versions_rope_base(tmp_path):
+    explicit = write_checkpoint(tmp_path / "explicit", {**CONFIGS["persimmon"], "rope_theta": 25000.0})
+    assert_same_logits(tmp_path, explicit, {**CONFIGS["persimmon"], "transformers_version": "4.34.0"}, None)
+
+
 def renamed(tensors, *pairs):
     for old, new in pairs:
         tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
     return tensors
 
 
-def assert_same_as_llama(tmp_path, llama_folder, values, tensors):
+def assert_same_logits(tmp_path, twin, values, tensors):
     """For the families that transformers lacks: the same computation, stored their way."""
     (prompt,) = random_prompts(20)
     with llmc.load(llmc.build(write_checkpoint(tmp_path / "model", values, tensors), tmp_path / "e", "cpu")) as engine:
-        close(engine.logits(prompt), reference.logits(reference.reference_model(llama_folder), prompt))
+        close(engine.logits(prompt), reference.logits(reference.reference_model(twin), prompt))
 
 
 def test_internlm2_with_biases(tmp_path, tiny):
@@ -135,7 +147,7 @@ def test_internlm2_with_biases(tmp_path, tiny):
         *[("input_layernorm", "attention_norm"), ("post_attention_layernorm", "ffn_norm"), ("self_attn", "attention")],
         *[("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")],
     )
-    assert_same_as_llama(tmp_path, tiny("llama"), config("InternLM2ForCausalLM", "internlm2"), tensors)
+    assert_same_logits(tmp_path, tiny("llama"), config("InternLM2ForCausalLM", "internlm2"), tensors)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +166,7 @@ def test_decilm_options(tmp_path, options):
         tensors[name] = halves.swapaxes(1, 2).reshape(tensors[name].shape).copy()
     blocks = [{"attention": {"n_heads_in_group": 2}, "ffn": {"ffn_mult": 1.3}}] * 2
     values = config("DeciLMForCausalLM", "nemotron-nas", block_configs=blocks, rope_scaling=rope, **trained, **options)
-    assert_same_as_llama(tmp_path, folder, values, tensors)
+    assert_same_logits(tmp_path, folder, values, tensors)
 
 
 @pytest.mark.parametrize("name", ["llama-tied", "persimmon", "gemma2"])

@@ -6,9 +6,11 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -218,12 +220,57 @@ def test_a_bad_prompt_is_named_before_anything_runs(engine, prompt, cause):
 def test_limits_of_the_pool_and_the_queue(talking, built):
     with llmc.load(built(talking("llama")), kv_cache_tokens=32, max_waiting=2) as engine:
         with pytest.raises(llmc.LlmcError, match="pool holds 32; raise kv_cache_tokens"):
-            engine.embed([5] * 40)
-        np.testing.assert_array_equal(engine.embed(PROMPTS[1], truncate=True), engine.embed(PROMPTS[1][:32]))
-        with pytest.raises(QueueFull):
+            engine.embed([5] * 40, truncate=True)
+        with pytest.raises(llmc.LlmcError, match="never fits a queue of 2"):
             engine.generate([[1]] * 3)
     with pytest.raises(llmc.LlmcError, match=r"needs .* of memory.*Lower kv_cache_tokens"):
         llmc.load(built(talking("llama")), kv_cache_tokens=1 << 30)
+
+
+def test_a_full_queue_refuses_at_once(tiny, built):
+    with llmc.load(built(tiny("llama")), max_waiting=2) as engine:
+        runtime = engine._runtime
+
+        def overfill():  # on the loop's own thread, so that nothing leaves the queue meanwhile
+            for _ in range(3):
+                runtime.loop.submit([runtime.readout("embed", [1], lambda result: None)])
+
+        with pytest.raises(QueueFull):
+            runtime.loop.call(overfill)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_keeps_special_tokens_as_transformers_does(tmp_path, talking, model, side):
+    folder, text = shutil.copytree(talking("llama"), tmp_path / "model"), "the quick brown fox jumps " * 4
+    framing = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    framing.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
+    framing.save(str(folder / "tokenizer.json"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, truncation_side=side)
+    tokens = tokenizer(text, truncation=True, max_length=12 if side == "left" else 16).input_ids
+    with llmc.load(llmc.build(folder, tmp_path / "engine", "cpu", max_seq_len=np.int64(16))) as engine:
+        if side == "right":
+            np.testing.assert_allclose(
+                engine.logits(text, truncate=True), reference.logits(model, tokens), atol=TOLERANCE
+            )
+        else:
+            completions = engine.generate(text, max_tokens=4, truncate=True, ignore_eos=True, logprobs=0)
+            assert completions == engine.generate(tokens, max_tokens=4, ignore_eos=True, logprobs=0)
+
+
+def test_arrays_of_strings_seeds_and_a_batch_of_one(talking, built):
+    with llmc.load(built(talking("llama")), device=torch.device("cpu"), prefix_caching=False) as engine:
+        for dtype in (str, object):
+            np.testing.assert_array_equal(engine.embed(np.array(["a", "b"], dtype)), engine.embed(["a", "b"]))
+        np.testing.assert_array_equal(engine.logits(torch.tensor([[1, 2, 3]])), engine.logits([1, 2, 3]))
+        sample = partial(engine.generate, ["a", "b"], temperature=1, max_tokens=3)
+        assert sample(seed=np.array([1, 2])) == sample(seed=[1, 2])
+
+
+def test_a_forked_process_is_refused_and_does_not_hang(engine, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    for call in (engine.stats, lambda: engine.embed([1])):
+        with pytest.raises(llmc.LlmcError, match="fork"):
+            call()
 
 
 def test_errors_for_a_missing_head_or_tokenizer_and_a_closed_engine(tiny, built):

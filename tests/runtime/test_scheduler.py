@@ -126,6 +126,13 @@ def test_a_full_pool_preempts_the_newest():
     assert machine.scheduler.preemptions == 1 and new not in machine.ended
 
 
+def test_admission_leaves_room_for_the_running_to_grow():
+    scheduler = Scheduler(Limits(11, 64, 8), SIZE)
+    for _ in range(8):
+        scheduler.add(sequence_of([1] * 4, 16, None))
+    assert len(scheduler.schedule()) == 4  # a block each, and two kept for each of those before
+
+
 def test_samples_of_one_prompt_compute_its_full_blocks_once():
     machine = Machine(Limits(64, 64, 8))
     for _ in range(4):

@@ -1,6 +1,7 @@
 """Runs the ranks of a cpu engine as threads, which tests the graphs without the seconds that workers take to start."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from queue import SimpleQueue
 from threading import Barrier
 from unittest.mock import patch
@@ -53,10 +54,13 @@ class _Threads:
         peers = [_ThreadPeers(rank, manifest, *shared) for rank in ranks]
         self._pool = ThreadPoolExecutor(len(ranks))
         self._executors = list(self._pool.map(lambda own: open_rank(folder, manifest, options, own), peers))
-        self.limits = self._executors[0].limits
+        self.limits, self._shards = self._executors[0].limits, manifest.tp
 
     def submit(self, batch):
-        return list(self._pool.map(lambda executor: executor.submit(batch), self._executors))[-1]
+        stages = list(self._pool.map(lambda executor: executor.submit(batch)(), self._executors))[:: self._shards]
+        if stages[-1].taps is not None:
+            stages[-1].taps = np.concatenate([stage.taps for stage in stages])
+        return lambda: stages[-1]
 
     def load_adapter(self, slot, folder):
         for executor in self._executors:
@@ -66,10 +70,16 @@ class _Threads:
         self._pool.shutdown()
 
 
-def load_in_threads(folder, **options):
-    """Like `llmc.load`. Sessions keep their own thread pools, since a shared one would bind this whole process."""
+@contextmanager
+def ranks_in_threads():
+    """Sessions keep their own thread pools, since a shared one would bind this whole process."""
     with (
         patch("llmc.runtime.runtime.open_executor", _Threads),
         patch("llmc.backends.onnxruntime.program.Session", lambda *arguments, alone: Session(*arguments)),
     ):
+        yield
+
+
+def load_in_threads(folder, **options):
+    with ranks_in_threads():
         return llmc.load(folder, threads=1, **{"kv_cache_tokens": 512, **options})

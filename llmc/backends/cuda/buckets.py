@@ -9,6 +9,7 @@ from llmc.core.manifest import Manifest
 
 # Beyond this a step keeps the GPU busy for longer than the host takes to launch it.
 MAX_CAPTURED_TOKENS = 1024
+_FEW = 16
 DEFAULT_TOKENS, DEFAULT_SEQUENCES = 8192, 1024  # in a step
 
 
@@ -49,7 +50,10 @@ def captured_shapes(tokens: int, sequences: int, generates: bool) -> list[Shape]
     if not generates:
         return pooling
     decode = [Shape(size, size, size, 0) for size in _ladder(1, min(tokens, sequences))]
-    return decode + [Shape(size, count, count, 0) for size, count in mixed] + pooling
+    # A prompt that arrives alone should not pay for the logits of a full batch.
+    few = [Shape(size, _FEW, _FEW, 0) for size, count in mixed if count > 4 * _FEW]
+    rest = [Shape(size, count, count, 0) for size, count in mixed]
+    return decode + sorted(few + rest) + pooling
 
 
 def choose(shapes: list[Shape], batch: Batch) -> Shape | None:

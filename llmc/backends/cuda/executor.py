@@ -30,6 +30,7 @@ from llmc.ops.device import TORCH_DTYPES
 
 _DEPTH = 2
 _MAX_SMALL_DECODE = 16
+_LIBRARY_BYTES = 512 << 20
 _INTERPRETER_CACHE_BYTES = 256 << 20
 
 
@@ -88,8 +89,10 @@ class CudaExecutor:
         self._sampler = Sampler(gpu, sequences, manifest.vocab_size)
 
         free = gpu.free_bytes()
-        if not gpu.real and options.kv_cache_tokens is None:
-            free = min(free, _INTERPRETER_CACHE_BYTES)
+        if options.kv_cache_tokens is None:
+            # Graphs and libraries come later, and log-probabilities and penalties copy the logits.
+            later = min(_LIBRARY_BYTES + 10 * sequences * manifest.vocab_size, free // 2)
+            free = free - later if gpu.real else min(free, _INTERPRETER_CACHE_BYTES)
         blocks = pool_blocks(manifest, options, sequences, cache_bytes_per_token(model.graph), free, gpu.peers)
         self.limits = Limits(blocks, step_tokens, sequences, _DEPTH, feeds_back=True)
         self._resident = dict(model.weights)
@@ -105,9 +108,10 @@ class CudaExecutor:
             for shape in self._shapes:
                 self._captured(shape)
                 advance(1)
-        plan = self._bind(self._program, self._largest._replace(sequences=1), capture=False)
-        self._uploader.upload(plan.layout, empty_batch())
-        plan()
+        for shape in (self._largest._replace(sequences=1), Shape(self._largest.tokens, 1, 1, 1)):
+            plan = self._bind(self._program, shape, capture=False)
+            self._uploader.upload(plan.layout, empty_batch())
+            plan()
         if "logits" in plan.tensors:  # penalties are applied to a float32 copy
             self._sampler.launch(plan.tensors["logits"][:1].float(), plan.tensors["sampling"])
         self._gpu.mark()()
@@ -197,4 +201,4 @@ class CudaExecutor:
         gpu = self._gpu
         gpu.mark()()
         vars(self).clear()
-        gpu.free_bytes()  # hands torch's cached memory back to the driver
+        gpu.close()

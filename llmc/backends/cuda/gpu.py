@@ -1,7 +1,7 @@
 """The device that an engine runs on: a GPU, or the host under Triton's interpreter."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,9 +15,21 @@ from llmc.core.options import LoadOptions
 from llmc.ops.device import INTERPRETED
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    precision = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = precision
+
+
 class Gpu:
     def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers = ALONE) -> None:
         self.real, self.peers = not INTERPRETED, peers
+        self._forbids_tf32 = manifest.dtype == "float32"
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         if INTERPRETED:
             if manifest.dtype == "bfloat16":
                 raise LlmcError(
@@ -49,15 +61,12 @@ class Gpu:
         if not self.real:
             yield
             return
-        precision = torch.backends.cuda.matmul.fp32_precision
-        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        exact = _without_tf32() if self._forbids_tf32 else nullcontext()
         try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            with exact, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error).partition(" GPU ")[0]) from None
-        finally:
-            torch.backends.cuda.matmul.fp32_precision = precision
 
     def free_bytes(self) -> int:
         if not self.real:
@@ -92,7 +101,8 @@ class Gpu:
         if not self.peers.capturable:
             return work
         self._stream.synchronize()
-        graph = torch.cuda.CUDAGraph()
+        # Kept even if it loses a timing: destroying a graph frees the cuBLAS workspace that the others use.
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             work()
@@ -100,3 +110,8 @@ class Gpu:
             graph.capture_end()
         replay: Callable[[], None] = graph.replay
         return replay
+
+    def close(self) -> None:
+        """Once no tensor is held, this hands the memory back to the driver."""
+        self._graphs.clear()
+        self.free_bytes()

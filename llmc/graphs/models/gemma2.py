@@ -52,5 +52,6 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "pad_token_id": 0,
     "eos_token_id": 1,
+    "default_context": 8192,
 }
 GEMMA2 = Family("Gemma2", ("gemma2",), gemma2, DEFAULTS, DECODER_FORMS, logit_cap="final_logit_softcapping")

@@ -50,5 +50,6 @@ DEFAULTS = {
     "hidden_act": "silu",
     "rms_norm_eps": 1e-6,
     "eos_token_id": 2,
+    "default_context": 2048,
 }
 LLAMA = Family("Llama", ("llama",), llama, DEFAULTS, {**DECODER_FORMS, "ForClassification": "eos_classifier"})

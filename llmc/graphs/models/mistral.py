@@ -16,5 +16,11 @@ def mistral(model: Module, config: Config) -> Value:
     return llama.decoder(model, config, interleaved=interleaved, layer_windows=windows(config, lambda layer: slides))
 
 
-DEFAULTS = {**llama.DEFAULTS, "intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 4096}
+DEFAULTS = {
+    **llama.DEFAULTS,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "sliding_window": 4096,
+    "default_context": 131072,
+}
 MISTRAL = Family("Mistral", ("mistral",), mistral, DEFAULTS, DECODER_FORMS)

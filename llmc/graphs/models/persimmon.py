@@ -12,6 +12,8 @@ from llmc.graphs.rotary import rotary
 def persimmon(model: Module, config: Config) -> Value:
     heads, eps, function = Heads.read(config), config.number("layer_norm_eps"), activation(config)
     heads = Heads(heads.count, heads.count, config.hidden // heads.count)  # upstream reads no other head keys
+    if str(config.get("transformers_version")).startswith("4."):  # version 5 changed this default to 10,000
+        config = config.with_defaults({"rope_theta": 25000.0})
     angles = rotary(model, config, heads.dim, partial=0.5)
     x = model["embed_tokens"].embed(config)
     for layer in model["layers"].repeat(config.layers):
@@ -37,5 +39,6 @@ DEFAULTS = {
     "layer_norm_eps": 1e-5,
     "qk_layernorm": True,
     "eos_token_id": 2,
+    "default_context": 16384,
 }
 PERSIMMON = Family("Persimmon", ("persimmon",), persimmon, DEFAULTS, DECODER_FORMS)

@@ -34,6 +34,7 @@ DEFAULTS = {
     "sliding_window": 4096,
     "max_window_layers": 28,
     "eos_token_id": None,
+    "default_context": 32768,
 }
 QWEN2 = Family("Qwen2", ("qwen2",), qwen2, DEFAULTS, DECODER_FORMS)
 QWEN3 = Family("Qwen3", ("qwen3",), qwen3, {**DEFAULTS, "head_dim": 128}, DECODER_FORMS)

@@ -49,6 +49,8 @@ def attend(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold positions `start` to `stop` in. With a block table attention is causal, and without it not."""
     d = tl.arange(0, q.shape[1])[None, :]
+    if keys.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        q = q.to(tl.float16)  # FP8 widens to float16 two at a time, and to bfloat16 by a slow instruction each
     for first in range(start, stop, KEYS):
         position = first + tl.arange(0, KEYS)
         # Reading the last key again costs less than masking the loads, and never meets a stale NaN.

@@ -81,7 +81,7 @@ class _Plugin(onnx.reference.op_run.OpRun):
         device = "cuda" if torch.cuda.is_available() else "cpu"
         inputs = [torch.from_numpy(array).contiguous().to(device) for array in arrays]
         outputs, enqueue = prepared(from_node(self.onnx_node), inputs)
-        enqueue()
+        enqueue(torch.cuda.current_stream().cuda_stream if device == "cuda" else 0)
         return tuple(output.cpu().numpy() for output in outputs)
 
 
