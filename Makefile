@@ -5,7 +5,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null)
 # With a GPU, pip picks the newest torch. Without one, the version that llmc is tested with.
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 
-.PHONY: demo test test-gpu test-tensorrt lint
+.PHONY: demo test test-gpu test-tensorrt test-lowest lint
 
 demo: .venv/.demo
 	$(BIN)/llmc build $(MODEL) -o engines/smollm2 --force
@@ -21,6 +21,18 @@ test-gpu: .venv/.dev
 
 test-tensorrt: .venv/.dev
 	$(BIN)/pytest --no-skips -m tensorrt
+
+# A real model through every command, on the oldest versions that pyproject.toml allows.
+test-lowest: LOWEST := .cache/lowest
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet -e . $$($(PYTHON) scripts/lowest.py cpu sentencepiece plot)
+	$(LOWEST)/bin/llmc build $(MODEL) -o $(LOWEST)/engine --target cpu
+	$(LOWEST)/bin/llmc golden check $(LOWEST)/engine golden/smollm2.golden --plot $(LOWEST)/golden.png
+	$(LOWEST)/bin/llmc build $(MODEL) -o $(LOWEST)/engine --target cpu --quantize int8 --kv-dtype fp8 --force
+	$(LOWEST)/bin/llmc generate $(LOWEST)/engine --chat "Hello" --max-tokens 16
+	$(LOWEST)/bin/llmc embed $(LOWEST)/engine "Hello" -o $(LOWEST)/vectors.npy
+	$(LOWEST)/bin/llmc triton $(LOWEST)/engine -o $(LOWEST)/models
 
 lint: .venv/.dev
 	$(BIN)/ruff check

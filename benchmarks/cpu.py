@@ -51,8 +51,8 @@ def in_batches(generate: Generate, requests: Requests, size: int) -> None:
 def compare(
     report: Report, name: str, engine: llmc.Engine, others: dict[str, Generate], given: argparse.Namespace
 ) -> None:
-    def add(work: str, calls: dict[str, Callable[[], object]], tokens: int, runs: int) -> None:
-        for system, elapsed in interleaved(calls, runs).items():
+    def add(work: str, calls: dict[str, Callable[[], object]], tokens: int, runs: int, warm: bool = False) -> None:
+        for system, elapsed in interleaved(calls, runs, warm).items():
             report.add(f"{name}, {work}", system, tokens / elapsed, "output tokens/s")
 
     systems = {"llmc": lambda prompts, n: engine.generate(prompts, max_tokens=n, ignore_eos=True), **others}
@@ -66,7 +66,7 @@ def compare(
         stream[f"onnxruntime-genai, batches of {size}"] = partial(
             in_batches, others["onnxruntime-genai"], requests, size
         )
-    add("32 mixed requests", stream, sum(tokens for _, tokens in requests), max(1, given.runs // 3))
+    add("32 mixed requests", stream, sum(tokens for _, tokens in requests), max(1, given.runs // 3), warm=True)
 
 
 def main(arguments: list[str] | None = None) -> None:

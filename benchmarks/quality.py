@@ -1,6 +1,6 @@
 """What quantisation costs: KL divergence from transformers in float32, and how often the best token agrees.
 
-    python benchmarks/quality.py [--target cuda] [--genai PYTHON]
+    python -m benchmarks.quality [--target cuda] [--genai PYTHON]
 
 The text is Python's language reference (PSF licence), which every CPython carries. PYTHON is an interpreter that
 has onnxruntime-genai, whose default int4 is then measured on the same tokens.

@@ -57,6 +57,8 @@ def make_cases(engine, count=160):
             cases.append(Case("hidden", {"input_ids": [prompt]}, engine.hidden(prompt)[None]))
         else:
             params = {"max_tokens": rng.randint(4, 40), "n": rng.choice([1, 1, 1, 2])}
+            if index % 40 == 2:  # together these samples outgrow the pool, though each is admitted
+                params = {"max_tokens": 150, "n": 8, "ignore_eos": True}
             params |= rng.choice([{}, {"temperature": 0.8, "seed": index}, {"repetition_penalty": 1.2}])
             inputs = {"input_ids": prompt, "sampling_parameters": params, "stream": rng.random() < 0.5}
             alone = [(completion.text, completion.token_ids) for completion in engine.generate([prompt], **params)]

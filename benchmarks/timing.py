@@ -20,9 +20,12 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(works: Mapping[str, Callable[[], object]], runs: int) -> dict[str, float]:
-    """Median seconds of each, taken in turns so that a machine's drift hits all alike. A first turn warms up."""
-    turns = [{name: seconds(work) for name, work in works.items()} for _ in range(1 + runs)][1:]
+def interleaved(works: Mapping[str, Callable[[], object]], runs: int, warm: bool = False) -> dict[str, float]:
+    """Median seconds of each, taken in turns so that a machine's drift hits all alike.
+
+    Unless they are `warm`, one more turn comes first and is not counted.
+    """
+    turns = [{name: seconds(work) for name, work in works.items()} for _ in range(runs + (not warm))][-runs:]
     return {name: median(turn[name] for turn in turns) for name in works}
 
 
