@@ -29,7 +29,7 @@ class Forwarder:
             except Exception as error:
                 responses[index] = error_response(*explain(error))
         if forwarded:
-            responses |= zip(forwarded, self._call(list(forwarded.values())), strict=True)
+            responses |= zip(forwarded, self._call(list(forwarded.values()), requests[0]), strict=True)
         return [responses[index] for index in range(len(requests))]
 
     def close(self) -> None:
@@ -41,7 +41,7 @@ class Forwarder:
             return parameters | {name: text_of(name, tensor.item()) for name, tensor in inputs.items()}
         return [_prompts(inputs), parameters]
 
-    def _call(self, requests: list[Any]) -> list[Any]:
+    def _call(self, requests: list[Any], own_request: Any) -> list[Any]:
         call = np.array([json.dumps({"role": self._role, "requests": requests})], object)
         request = triton.InferenceRequest(
             model_name=self._owner,
@@ -49,7 +49,11 @@ class Forwarder:
             inputs=[triton.Tensor(CALL, call)],
             requested_output_names=[REPORT, VALUES],
         )
-        answer, *_ = request.exec(decoupled=True)
+        answer, *_ = answers = request.exec(decoupled=True)
+        # Triton 2.51 drops its reference to the answers on another thread, without the GIL, which corrupts the heap if
+        # that is the last one. This question waits in the same queue, so ours outlives it.
+        own_request.is_cancelled()
+        del answers
         if answer.has_error():
             message = f"Version {self._version} of {self._owner}, which holds the engine: {answer.error().message()}"
             return [error_response("UNAVAILABLE", message) for _ in requests]
