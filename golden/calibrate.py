@@ -21,7 +21,7 @@ from llmc.golden.golden_file import Golden, read_golden
 from llmc.golden.record import record
 from llmc.golden.reference import ReferenceOptions
 from llmc.golden.tolerances import TOLERANCES
-from tests.support.checkpoints import CONFIGS, FIVE, SMOLLM2, write_checkpoint
+from tests.support.checkpoints import CONFIGS, FIVE, SMOLLM2, random_tensors, write_checkpoint
 
 # A 16-bit type is measured as transformers' own error in it, and also on the cuda target where that can run.
 BUILDS: dict[str, list[dict]] = {
@@ -44,10 +44,20 @@ def recorded(model: str, dtype: str) -> Golden:
 def goldens(name: str, model: str, rounding: str, on_cuda: bool) -> Iterator[Golden]:
     interpreted = on_cuda and not gpu_is_visible()  # and so with time for the short goldens only
     dtype = rounding if rounding.endswith("float16") and not on_cuda else "float32"
+    if name.startswith("sharp"):
+        yield recorded(model, dtype)
+        return
     if dtype == "float32":
         yield read_golden(FOLDER / f"{name}{'-short' * (interpreted and model == SMOLLM2)}.golden")
     if not interpreted and not name.startswith(("decilm", "internlm2")):
         yield recorded(model, dtype)
+
+
+def sharpened(folder: Path, name: str, seed: int) -> str:
+    """Logits that reach 10 and more, as a trained model's do. KL divergence grows with their square."""
+    tensors = random_tensors(CONFIGS[name], seed)
+    tensors["lm_head.weight"] *= 2
+    return str(write_checkpoint(folder / f"sharp-{name}-{seed}", CONFIGS[name], tensors))
 
 
 def largest_errors(models: dict[str, str], rounding: str, options: dict, engine: Path) -> dict[str, float]:
@@ -67,9 +77,14 @@ def main(roundings: tuple[str, ...]) -> None:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         tiny = {name: str(write_checkpoint(Path(scratch) / name, CONFIGS[name])) for name in ("llama", *FIVE)}
+        sharp = {
+            f"sharp-{name}-{seed}": sharpened(Path(scratch), name, seed)
+            for name in ("llama", "mistral")
+            for seed in range(2)
+        }
         for rounding in roundings or BUILDS:
             for options in BUILDS[rounding]:
-                for group, models in {"tiny": tiny, "SmolLM2": {"smollm2": SMOLLM2}}.items():
+                for group, models in {"tiny": tiny, "sharp": sharp, "SmolLM2": {"smollm2": SMOLLM2}}.items():
                     errors = largest_errors(models, rounding, options, Path(scratch) / "engine")
                     figures = "  ".join(f"{key} {value:.1e}" for key, value in errors.items())
                     print(f"{rounding:16}{options.get('target', 'cpu'):6}{group:9}{figures}", flush=True)

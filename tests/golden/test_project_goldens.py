@@ -4,6 +4,8 @@ import pytest
 
 from tests.golden.support import PROJECT, assert_passes
 from tests.support.checkpoints import CONFIGS, FIVE
+from tests.support.commands import llmc
+from tests.support.oracles import oracle
 
 _VARIANTS = ("llama-tied", "llama-scores", "internlm2-reward")  # they run no kernel that their families do not
 
@@ -24,6 +26,14 @@ def test_float32(tiny, built, name, target):
 def test_16_bits(tiny, built, name, dtype):
     result = assert_passes(built(tiny(name), "cuda", dtype), PROJECT / f"{name}.golden")
     assert result["roundings"] == ["float32", dtype]
+
+
+@pytest.mark.filterwarnings("ignore:.*has no FP8")
+@pytest.mark.parametrize(("name", "quantize"), [("llama", "int4"), ("mistral", "fp8")])
+def test_models_outside_the_calibration_with_sharp_logits(tmp_path, built, name, quantize):
+    folder, _ = oracle(name)
+    assert llmc("golden", "record", folder, "-o", tmp_path / "golden").status == 0
+    assert_passes(built(folder, quantize=quantize), tmp_path / "golden")
 
 
 def test_smollm2_on_cpu(smollm2, built):
