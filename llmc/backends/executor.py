@@ -13,6 +13,7 @@ from llmc.core.memory import format_bytes
 from llmc.core.options import LoadOptions
 
 _UNBOUNDED = 1 << 62
+_LIBRARY_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Executor(Protocol):
         """Fill a slot that no step in flight uses."""
 
     def close(self) -> None: ...
+
+
+def room_for_cache(free_bytes: int, sequences: int, manifest: Manifest) -> int:
+    """On a GPU, graphs and libraries come after the cache, and log-probabilities and penalties copy the logits."""
+    return free_bytes - min(_LIBRARY_BYTES + 10 * sequences * manifest.vocab_size, free_bytes // 2)
 
 
 def pool_blocks(

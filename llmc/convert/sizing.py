@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from llmc.backends.cuda.arena import Arena, sized
 from llmc.backends.cuda.buckets import DEFAULT_SEQUENCES, DEFAULT_TOKENS, largest_shape
+from llmc.backends.executor import room_for_cache
 from llmc.core.graph import cache_bytes_per_token, caches, inputs
 from llmc.core.graph_files import weight_bytes
 from llmc.core.manifest import Manifest
@@ -27,7 +28,11 @@ def size_ranks(manifest: Manifest, graphs: list[ir.Graph], gpu_bytes: int) -> di
         facts["fits"] = all(free > 0 for free, _ in room)
         if manifest.cache_bytes_per_token:
             share, size = LoadOptions().memory_fraction, manifest.block_size
-            tokens = min(free * share / need for free, rank in room if (need := rank["cache_bytes_per_token"]))
+            tokens = min(
+                room_for_cache(free, DEFAULT_SEQUENCES, manifest) * share / need
+                for free, rank in room
+                if (need := rank["cache_bytes_per_token"])
+            )
             facts["cache_tokens"] = max(0, int(tokens) // size - 1) * size if facts["fits"] else 0
     if len(ranks) > 1:
         facts |= {"sent_bytes_per_token": sum(rank["sent_bytes_per_token"] for rank in ranks), "ranks": ranks}

@@ -21,7 +21,7 @@ TOLERANCES = {
     "bfloat16": Tolerance(0.08, 0.5, 0.01, 0.003),
     "int8": Tolerance(0.12, 0.4, 0.03, 0.015),
     "fp8": Tolerance(0.25, 0.9, 0.06, 0.09),
-    "int4": Tolerance(0.9, 1.7, 0.3, 1.0),
+    "int4": Tolerance(0.75, 1.7, 0.3, 1.0),
     "fp8 activations": Tolerance(0.3, 0.9, 0.06, 0.2),
     "fp8 cache": Tolerance(0.16, 0.8, 0.04, 0.07),
 }

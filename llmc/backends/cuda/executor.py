@@ -18,7 +18,7 @@ from llmc.backends.cuda.program import Program
 from llmc.backends.cuda.sampler import Sampler
 from llmc.backends.cuda.tuning import fastest
 from llmc.backends.cuda.upload import Layout, Uploader
-from llmc.backends.executor import Limits, pool_blocks
+from llmc.backends.executor import Limits, pool_blocks, room_for_cache
 from llmc.backends.peers import ALONE, Peers
 from llmc.core.batch import Batch, StepOutput, empty_batch
 from llmc.core.graph import cache_bytes_per_token, computed_taps, received_tap
@@ -30,7 +30,6 @@ from llmc.ops.device import TORCH_DTYPES
 
 _DEPTH = 2
 _MAX_SMALL_DECODE = 16
-_LIBRARY_BYTES = 512 << 20
 _INTERPRETER_CACHE_BYTES = 256 << 20
 
 
@@ -90,9 +89,7 @@ class CudaExecutor:
 
         free = gpu.free_bytes()
         if options.kv_cache_tokens is None:
-            # Graphs and libraries come later, and log-probabilities and penalties copy the logits.
-            later = min(_LIBRARY_BYTES + 10 * sequences * manifest.vocab_size, free // 2)
-            free = free - later if gpu.real else min(free, _INTERPRETER_CACHE_BYTES)
+            free = room_for_cache(free, sequences, manifest) if gpu.real else min(free, _INTERPRETER_CACHE_BYTES)
         blocks = pool_blocks(manifest, options, sequences, cache_bytes_per_token(model.graph), free, gpu.peers)
         self.limits = Limits(blocks, step_tokens, sequences, _DEPTH, feeds_back=True)
         self._resident = dict(model.weights)

@@ -131,6 +131,7 @@ def test_inspect_sizes_each_rank_from_the_config(tmp_path):
     ring = 2 * 3 * row  # all four ranks' traffic in one all-reduce
     assert facts["sent_bytes_per_token"] == (1 + 2 * 32) * ring + 4 * row + 3 * 2 * 32768
     free = (24 << 30) - weights - max(rank["step_bytes"] for rank in facts["ranks"])
+    free -= (512 << 20) + 10 * 1024 * 32768  # kept for graphs, and for copies of the logits
     assert facts["fits"] and facts["cache_tokens"] == pytest.approx(0.9 * free / cache, rel=1e-3)
 
     small = run("inspect", config, "--tp", 2, "--gpu-memory", 4).out
