@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llmc
-from llmc.core.manifest import _checksum
+from llmc.core.records import checksum
 from tests.support.checkpoints import CONFIGS
 from tests.support.commands import llmc as run
 
@@ -93,7 +93,7 @@ def test_manifests_that_are_malformed_under_a_right_checksum(tmp_path, tiny, bui
     @given(st.data())
     def check(data):
         content = mutated(data, original, change_type=True)
-        (out / "manifest.json").write_text(json.dumps(content | {"checksum": _checksum(content)}))
+        (out / "manifest.json").write_text(json.dumps(content | {"checksum": checksum(content)}))
         with suppress(llmc.LlmcError):
             use(out)
         assert run("inspect", out).status in (0, 2)

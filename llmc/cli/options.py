@@ -80,15 +80,7 @@ def opened(folder: Path, load: LoadOptions, head: str, adapter: Path | None = No
     from llmc.runtime.runtime import Runtime
 
     read_manifest(folder).check_head(head)
-    runtime = Runtime(folder, load)
-    try:
+    with Runtime(folder, load) as runtime:
         if adapter:
             runtime.adapters.load(str(adapter), adapter)
         yield runtime
-    except KeyboardInterrupt:
-        runtime.loop.close(wait=False)
-        raise
-    except BaseException:
-        runtime.close()
-        raise
-    runtime.close()

@@ -1,6 +1,8 @@
 """The errors and warnings that users see. Each names the cause and the way out."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class LlmcError(Exception):
@@ -21,6 +23,15 @@ class LlmcWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, LlmcWarning, stacklevel=2)
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Start any LlmcError of the block with the prompt or file that it is about."""
+    try:
+        yield
+    except LlmcError as error:
+        raise LlmcError(f"{place}: {error}") from None
 
 
 def brief(value: object, limit: int = 60) -> str:

@@ -79,12 +79,6 @@ def inside(folder: Path, name: object, source: object) -> Path:
     raise LlmcError(f"{source} names {brief(name)}, which is not a file inside {folder}.")
 
 
-def cache_folder() -> Path:
-    """Where llmc keeps what it can make again, such as tuning choices."""
-    base = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    return Path(os.environ.get("LLMC_CACHE") or Path(base) / "llmc")
-
-
 def digest(path: Path) -> str:
     """SHA-256 over the SHA-256 of each 64 MiB piece, so that all cores share a large file."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import shlex
@@ -12,7 +11,7 @@ from typing import Any, TypedDict
 
 from llmc.core.errors import LlmcError, brief
 from llmc.core.files import digest, inside, read_json
-from llmc.core.records import from_json
+from llmc.core.records import checksum, from_json
 from llmc.core.version import VERSION
 
 MANIFEST_FILE = "manifest.json"
@@ -96,10 +95,6 @@ class Manifest:
         return shlex.join(words)
 
 
-def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Seal a folder: record the manifest with the size and digest of every file in it."""
     files = {
@@ -108,7 +103,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         if path.is_file() and path.name != MANIFEST_FILE
     }
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest), "files": files}
-    (folder / MANIFEST_FILE).write_text(json.dumps({**content, "checksum": _checksum(content)}, indent=1))
+    (folder / MANIFEST_FILE).write_text(json.dumps({**content, "checksum": checksum(content)}, indent=1))
 
 
 def is_engine(folder: Path) -> bool:
@@ -132,7 +127,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"reads version {FORMAT_VERSION}. Upgrade llmc, or build the engine again."
         )
     stored_checksum = content.pop("checksum", None)
-    if stored_checksum != _checksum(content):
+    if stored_checksum != checksum(content):
         raise LlmcError(f"{path} was altered after the build: its checksum differs. Build the engine again.")
     del content["format"], content["format_version"]
     try:

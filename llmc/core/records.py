@@ -1,5 +1,7 @@
-"""Reads JSON into a dataclass, holding every value to its annotation."""
+"""Stored JSON records: their checksum, and reading one into a dataclass with every value held to its annotation."""
 
+import hashlib
+import json
 from dataclasses import is_dataclass
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints, is_typeddict
@@ -7,6 +9,12 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints, is_typedd
 from llmc.core.errors import brief
 
 T = TypeVar("T")
+
+
+def checksum(content: dict[str, Any]) -> str:
+    """Of every key but `checksum` itself. Engines and goldens store it, so it never changes."""
+    sealed = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(sealed, sort_keys=True).encode()).hexdigest()
 
 
 def from_json(kind: type[T], value: object) -> T:

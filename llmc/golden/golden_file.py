@@ -1,7 +1,6 @@
 """A golden and its file: one JSON object with a version and a checksum, whose arrays are in base64."""
 
 import base64
-import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +13,7 @@ from llmc.core.errors import LlmcError, brief
 from llmc.core.files import read_json
 from llmc.core.manifest import Manifest
 from llmc.core.options import DTYPE_NAMES, POOLINGS, QUANTIZATIONS
-from llmc.core.records import from_json
+from llmc.core.records import checksum, from_json
 from llmc.core.version import VERSION
 from llmc.golden.case import Case
 from llmc.golden.sketch import SKETCH_WIDTH, TOP_TOKENS
@@ -84,11 +83,6 @@ def short_name(model: str) -> str:
     """A hub id, or a folder without the path to it, which means nothing where the golden is committed."""
     path = Path(model).expanduser()
     return path.resolve().name if path.is_absolute() or path.exists() else model
-
-
-def checksum(content: dict[str, Any]) -> str:
-    sealed = {key: value for key, value in content.items() if key != "checksum"}
-    return hashlib.sha256(json.dumps(sealed, sort_keys=True).encode()).hexdigest()
 
 
 def _stored_type(name: str) -> str:

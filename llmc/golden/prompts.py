@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.errors import LlmcError, warn
+from llmc.core.errors import LlmcError, naming, warn
 from llmc.core.manifest import Manifest
 from llmc.golden.golden_file import MAX_PROMPTS
 from llmc.ops import Attention, PagedAttention, op_of
@@ -58,11 +58,9 @@ def plan_tasks(
 
 
 def _tokens(reader: PromptReader, head: str, name: str, given: Any) -> list[int]:
-    try:
+    with naming(name):
         prompt = reader.read(given, head)
         reader.score_position(prompt)
-    except LlmcError as error:
-        raise LlmcError(f"{name}: {error}") from None
     return prompt.tokens
 
 

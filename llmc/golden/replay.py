@@ -102,14 +102,7 @@ def replaying(
     """The engine with its taps exposed, and no more cache or captured batch sizes than the tasks need."""
     tokens = sum(len(task.prompt) + task.new_tokens + manifest.block_size for task in tasks)
     load = replace(load, taps=True, prefix_caching=False, kv_cache_tokens=tokens, max_batch_size=len(tasks))
-    runtime = Runtime(folder, load)
-    interrupted = False
-    try:
+    with Runtime(folder, load) as runtime:
         if adapter:
             runtime.adapters.load("golden", adapter)
         yield Replay(runtime, "golden" if adapter else None)
-    except KeyboardInterrupt:
-        interrupted = True
-        raise
-    finally:
-        runtime.loop.close(wait=not interrupted)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+from collections.abc import AsyncIterator, Generator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from llmc.core.errors import LlmcError
+from llmc.core.errors import LlmcError, naming
 from llmc.core.options import LoadOptions
 from llmc.core.weights import Array
 from llmc.runtime.completion import Completion
@@ -151,7 +150,7 @@ class Engine:
         for index, prompt in enumerate(prompts):
             samples: list[Future[Completion]] = [Future() for _ in range(params.n)]
             own = replace(params, seed=seeds[index], adapter=adapters[index])
-            with _naming(index):
+            with naming(f"Prompt {index}"):
                 jobs += self._runtime.generations(prompt, own, False, settle(samples))
             futures += samples
         return jobs, futures
@@ -161,7 +160,7 @@ class Engine:
         jobs = []
         futures: list[Future[Array]] = [Future() for _ in prompts]
         for index, name in enumerate(_per_prompt("adapter", adapter, prompts)):
-            with _naming(index):
+            with naming(f"Prompt {index}"):
                 jobs.append(self._runtime.readout(head, prompts[index], settle([futures[index]]), truncate, name))
         return jobs, futures
 
@@ -185,11 +184,3 @@ def _per_prompt(name: str, value: Any, prompts: Sequence[Any]) -> Sequence[Any]:
     if len(value) != len(prompts):
         raise LlmcError(f"`{name}` lists {len(value)} values for {len(prompts)} prompts.")
     return value
-
-
-@contextmanager
-def _naming(index: int) -> Iterator[None]:
-    try:
-        yield
-    except LlmcError as error:
-        raise LlmcError(f"Prompt {index}: {error}") from None

@@ -42,6 +42,12 @@ class Runtime:
         self.loop = Loop(executor, scheduler, options.max_waiting)
         self.adapters = AdapterTable(manifest, self.loop)
 
+    def __enter__(self) -> "Runtime":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.loop.close(wait=not isinstance(error, KeyboardInterrupt))  # Ctrl-C does not wait for a long step
+
     def generations(
         self, given: Any, params: SamplingParams, streams: bool, deliver: Callable[[Completion | Exception], None]
     ) -> list[Job]:

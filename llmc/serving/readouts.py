@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llmc.core.errors import LlmcError, brief
+from llmc.core.errors import LlmcError, brief, naming
 from llmc.core.memory import format_bytes
 from llmc.core.weights import Array
 from llmc.runtime.jobs import Job
@@ -63,10 +63,8 @@ class ReadoutReply(Reply):
             raise LlmcError(f"`truncate` must be true or false, not {brief(truncate)}.")
         jobs = []
         for row, prompt in enumerate(prompts):
-            try:
+            with naming(f"Prompt {row}"):
                 jobs.append(runtime.readout(self._head, prompt, from_engine(partial(report, row)), truncate, adapter))
-            except LlmcError as error:
-                raise LlmcError(f"Prompt {row}: {error}") from None
         size = 4 * len(jobs) * max(job.prompt_length for job in jobs) * runtime.manifest.hidden_size
         if self._head == "hidden" and size > MAX_HIDDEN_BYTES:
             raise LlmcError(

@@ -5,7 +5,7 @@ import re
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from llmc.core.errors import LlmcError, brief
+from llmc.core.errors import LlmcError, brief, naming
 from llmc.core.files import read_json
 from llmc.core.options import LoadOptions, check_choice
 from llmc.core.version import VERSION
@@ -58,11 +58,9 @@ def read_settings(folder: Path) -> Settings:
             "Upgrade llmc, or run `llmc triton` again."
         )
     role, heads = content.pop("role", ""), content.pop("heads", [])
-    try:
+    with naming(path):
         if unknown := [key for key in content if key not in _LOAD_KEYS]:
             raise LlmcError(f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}.")
         if not isinstance(content.get("prefix_caching", True), bool):
             raise LlmcError(f"`prefix_caching` must be true or false, not {brief(content['prefix_caching'])}.")
         return Settings(role, heads, LoadOptions(**content))
-    except LlmcError as error:
-        raise LlmcError(f"{path}: {error}") from None

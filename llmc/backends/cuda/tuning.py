@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from llmc.backends.cuda.gpu import Gpu
-from llmc.core.files import cache_folder
+from llmc.core.cache import recall, remember
 
 _REPEATS = 10
 Run = TypeVar("Run", bound=Callable[[], None])
@@ -20,20 +19,16 @@ def fastest(gpu: Gpu, key: object, candidates: Sequence[Callable[[], Run]]) -> R
 
     Candidates hold collectives, so ranks time them together or not at all, and reach one verdict.
     """
-    path = cache_folder() / "tuning" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     known = None
-    with suppress(OSError, ValueError):
-        known = int(path.read_text())
+    with suppress(ValueError):
+        known = int(recall("tuning", name))
     if set(gpu.peers.gather(known)) == {known} and known is not None and 0 <= known < len(candidates):
         return candidates[known]()
     made = [candidate() for candidate in candidates]
     seconds = [sum(gpu.peers.gather(_seconds(gpu, run))) for run in made]
     winner = seconds.index(min(seconds))
-    with suppress(OSError):  # a read-only home only costs the timing again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_text(str(winner))
-        partial.replace(path)
+    remember("tuning", name, str(winner).encode())
     return made[winner]
 
 

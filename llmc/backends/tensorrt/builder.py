@@ -9,7 +9,8 @@ import onnx_ir as ir
 from rich.console import Console
 from rich.progress import Progress
 
-from llmc.backends.tensorrt.library import Library, recall, remember
+from llmc.backends.tensorrt.library import Library
+from llmc.core.cache import recall, remember
 from llmc.core.errors import LlmcError
 from llmc.ops import Spec
 
@@ -65,12 +66,12 @@ def build_engine(
 @contextmanager
 def timing_cache(library: Library, config: Any, name: str) -> Iterator[None]:
     """Keep the timings of tactics between builds. A cache that is damaged, or is another GPU's, starts afresh."""
-    cache = config.create_timing_cache(recall(name))
+    cache = config.create_timing_cache(recall("tensorrt", name))
     if cache is None or not config.set_timing_cache(cache, False):
         library.logger.errors.clear()
         config.set_timing_cache(config.create_timing_cache(b""), False)
     yield
-    remember(name, config.get_timing_cache().serialize())
+    remember("tensorrt", name, config.get_timing_cache().serialize())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from llmc.backends.cuda.buckets import DEFAULT_SEQUENCES, DEFAULT_TOKENS
 from llmc.backends.tensorrt.builder import Profile, build_engine
 from llmc.backends.tensorrt.cut import Host, cut
 from llmc.backends.tensorrt.library import choose_library, gpu_names
@@ -12,8 +13,7 @@ from llmc.core.manifest import Manifest
 from llmc.plugins_trt.plugin import register_with
 
 # Engines size their scratch memory for the largest step, so these are the executor's defaults and no more.
-MAX_TOKENS = 8192
-MAX_SEQUENCES = 1024
+MAX_TOKENS, MAX_SEQUENCES = DEFAULT_TOKENS, DEFAULT_SEQUENCES
 _MAX_POOL_BYTES = 512 << 30
 
 

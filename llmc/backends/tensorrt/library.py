@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from llmc.core.errors import LlmcError
-from llmc.core.files import cache_folder
 from llmc.core.manifest import Manifest
 from llmc.core.options import check_choice
 
@@ -134,21 +133,3 @@ def matching_library(folder: Path, manifest: Manifest, capability: int | None) -
             f"This engine was built with {library} for {gpus}, and this GPU is sm_{capability}. Run: {rebuild}"
         )
     return library
-
-
-def recall(name: str) -> bytes:
-    """What `remember` stored, or nothing."""
-    try:
-        return (cache_folder() / "tensorrt" / name).read_bytes()
-    except OSError:
-        return b""
-
-
-def remember(name: str, data: Any) -> None:
-    """Keep something that can be made again. A read-only home costs only that work."""
-    path = cache_folder() / "tensorrt" / name
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{name}.{os.getpid()}")
-        partial.write_bytes(data)
-        partial.replace(path)

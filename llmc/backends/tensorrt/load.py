@@ -11,10 +11,11 @@ import torch
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.model import Model
 from llmc.backends.cuda.weights import load_weights
-from llmc.backends.tensorrt.library import matching_library, recall, remember, visible_gpu
+from llmc.backends.tensorrt.library import matching_library, visible_gpu
 from llmc.backends.tensorrt.proof import disagreement, trial
 from llmc.backends.tensorrt.runner import EngineRunner
 from llmc.backends.tensorrt.steps import Runner, load_steps, sign_bits
+from llmc.core.cache import recall, remember
 from llmc.core.errors import LlmcError
 from llmc.core.graph import expose_taps
 from llmc.core.graph_files import load_graph
@@ -38,7 +39,7 @@ def load(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Mo
         expose_taps(reference)
 
     record = _proof_record(folder, manifest, options, gpu)
-    expected = None if recall(record) else trial(reference, weights, manifest, gpu)
+    expected = None if recall("tensorrt", record) else trial(reference, weights, manifest, gpu)
     for name, bits in sign_bits(graph).items():  # from here on only TensorRT can read these
         weights[name].bitwise_xor_(bits)
     if expected is not None:
@@ -48,7 +49,7 @@ def load(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Mo
                 f"The TensorRT engines in {folder} disagree with llmc's kernels on the same weights, so they will "
                 f"not serve: {fault}. Run: {manifest.rebuild_command(_engine_folder(folder, manifest), target='cuda')}"
             )
-        remember(record, b"passed")
+        remember("tensorrt", record, b"passed")
     return Model(weights, graph)
 
 

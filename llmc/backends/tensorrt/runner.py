@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from llmc.backends.tensorrt.library import Library, recall, remember
+from llmc.backends.tensorrt.library import Library
 from llmc.backends.tensorrt.steps import profile_for
+from llmc.core.cache import recall, remember
 from llmc.plugins_trt.pointers import on_stream, tensor_at
 
 Tensors = Mapping[str, torch.Tensor]
@@ -33,7 +34,7 @@ class EngineRunner:
             self._kernels_file = f"kernels-{hashlib.sha256(data).hexdigest()[:32]}"
             configs = [self._engine.create_runtime_config() for _ in range(2)]
             self._kernels, self._configs = configs[0].create_runtime_cache(), configs
-            if stored := recall(self._kernels_file):
+            if stored := recall("tensorrt", self._kernels_file):
                 self._kernels.deserialize(stored)
 
     def run(self, inputs: Tensors, outputs: Tensors, taps: Tensors, scratch: torch.Tensor) -> None:
@@ -77,7 +78,7 @@ class EngineRunner:
         config.set_execution_context_allocation_strategy(no_memory)
         config.set_runtime_cache(self._kernels)
         context = self._engine.create_execution_context(config)
-        remember(self._kernels_file, self._kernels.serialize() or b"")
+        remember("tensorrt", self._kernels_file, self._kernels.serialize() or b"")
         return context
 
 

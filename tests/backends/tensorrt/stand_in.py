@@ -94,7 +94,7 @@ def stand_in(monkeypatch, runner=StandIn, prove=False):
     monkeypatch.setattr(load, "open_runners", open_runners)
     monkeypatch.setattr(load.Gpu, "capture", lambda gpu, work: work)  # ONNX Runtime cannot be captured
     if not prove:
-        monkeypatch.setattr(load, "recall", lambda name: b"passed")
+        monkeypatch.setattr(load, "recall", lambda area, name: b"passed")
 
 
 def recut(engine, out, plugins):
