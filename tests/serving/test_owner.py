@@ -116,6 +116,7 @@ def test_a_server_without_metrics_serves_and_leaves_no_process_if_killed(built, 
         regions = [Path("/dev/shm", word) for word in processes[1].cmdline() if "shm_region" in word]
         with server.stream("engine", **ENDLESS, stream=True) as responses:
             next(responses)
+            processes[1].suspend()  # as when Triton waits for the dead server with the GIL held
             server.process.kill()
         wait_until(lambda: all(map(has_exited, processes)), "the model's process to exit")
     for region in regions:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from llmc.core.errors import LlmcError
 from llmc.core.manifest import Manifest
+from llmc.core.processes import find_python
 
 LOOPBACK = "127.0.0.1"
 
@@ -50,7 +50,7 @@ def loopback_interface() -> str:
 
 
 def start_worker(folder: Path, seat: Seat) -> subprocess.Popen[bytes]:
-    """The worker ends when this process does. It has a session of its own, so Ctrl-C reaches only its parent."""
+    """The worker has a session of its own, so Ctrl-C reaches only its parent."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}  # torch and numpy only copy here, and their idle threads spin
     env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     if seat.loopback:
@@ -58,16 +58,6 @@ def start_worker(folder: Path, seat: Seat) -> subprocess.Popen[bytes]:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "NCCL_IB_DISABLE": "1"}
     if seat.local_rank:
         env["TTY_COMPATIBLE"] = "0"  # one rank draws the progress bars
-    orders = json.dumps({"folder": str(folder.absolute()), "parent": os.getpid(), "seat": asdict(seat)})
+    orders = json.dumps({"folder": str(folder.absolute()), "seat": asdict(seat)})
     command = [find_python(), "-P", "-m", "llmc.backends.parallel.worker", orders]
     return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
-
-
-def find_python() -> str:
-    """An interpreter like this one. Where Python is embedded, as in Triton Server, `sys.executable` is the host."""
-    name = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    candidates = [sys.executable, *(f"{prefix}/bin/{name}" for prefix in (sys.prefix, sys.base_prefix)), name]
-    for candidate in candidates:
-        if candidate and Path(candidate).name.lower().startswith("python") and (found := shutil.which(candidate)):
-            return found
-    raise LlmcError(f"An engine of several ranks starts {name} for each, and there is none. Put it on PATH.")

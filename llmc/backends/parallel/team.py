@@ -1,5 +1,6 @@
 """The driver's side of the link: sends every rank each command, and ends them all when one fails."""
 
+import os
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ from llmc.backends.parallel.launch import LOOPBACK, Seat, start_worker
 from llmc.backends.parallel.link import PATIENCE, Link, arrival, host_store, open_store
 from llmc.backends.parallel.messages import Message, encode
 from llmc.core.errors import LlmcError
+from llmc.core.processes import Watchdog
 from llmc.core.weights import Array
 
 SILENT_SECONDS = 30.0  # workers speak every second, so this means a frozen process or a machine that has gone
@@ -29,6 +31,7 @@ class Team:
     def __init__(self, folder: Path, ranks: int, torchrun: Seat | None) -> None:
         self._ranks = range(ranks)
         self._workers: dict[int, Popen[bytes]] = {}
+        self._watchdogs: list[Watchdog] = []
         # Each answer to come, with the send that must be kept alive until then.
         self._awaited: list[deque[tuple[Future[Message], object]]] = [deque() for _ in self._ranks]
         self._silence = [0.0] * ranks
@@ -58,6 +61,7 @@ class Team:
             raise LlmcError("Under torchrun a script can load one engine of several ranks, once. Start another run.")
         for own in filter(None, seats):
             self._workers[own.rank] = start_worker(folder, own)
+            self._watchdogs.append(Watchdog(self._workers[own.rank].pid, os.getpid()))
         deadline = time.monotonic() + PATIENCE.total_seconds()
         while absent := [rank for rank in self._ranks if not store.check([arrival(rank)])]:
             if fault := self._fault():
@@ -148,6 +152,8 @@ class Team:
     def _kill(self) -> None:
         for worker in self._workers.values():
             worker.kill()
+        for watchdog in self._watchdogs:
+            watchdog.close()
         for worker in self._workers.values():
             with suppress(TimeoutExpired):  # stuck in a driver call; it ends when that returns
                 worker.wait(10)

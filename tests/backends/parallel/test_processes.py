@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import llmc
-from llmc.backends.parallel.launch import Seat, find_python
+from llmc.backends.parallel.launch import Seat
 from llmc.backends.parallel.placement import place
 from llmc.core.manifest import read_manifest
 from llmc.core.options import LoadOptions
@@ -87,6 +87,7 @@ def test_workers_end_with_a_parent_that_is_killed(tiny, built, workers):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"\n"
         ranks = list(workers().values())
+        ranks[0].suspend()  # as when it is stuck in a call that holds the GIL
         parent.kill()
     assert len(ranks) == 2
     deadline = time.monotonic() + 30
@@ -141,9 +142,3 @@ def test_each_rank_takes_a_gpu_and_too_few_are_refused(tiny, built, monkeypatch)
     assert (placement.options.gpu_index, placement.nccl) == (4, True)
     with pytest.raises(llmc.LlmcError, match=r"needs 4 GPUs .* sees 3 from GPU 2 on.* --tp 2 --pp 1, --tp 1 --pp 2\.$"):
         llmc.load(folder, device=2)
-
-
-@pytest.mark.parametrize("host", ["", "/bin/true"])
-def test_python_is_found_where_it_is_embedded(monkeypatch, host):
-    monkeypatch.setattr(sys, "executable", host)
-    assert Path(find_python()).parent == Path(sys.prefix, "bin")
