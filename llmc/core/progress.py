@@ -7,10 +7,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 
+def progress_bars() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+
+
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
+    with progress_bars() as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -62,16 +62,17 @@ def test_smollm2(server, serve, repository, built, smollm2):
     unload(server, repository, "smollm2")
 
 
-def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny):
+@pytest.mark.parametrize("split", ["tp", "pp"])
+def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny, split):
     before = set(server.processes())
-    serve(built(tiny("llama"), tp=2), "ranks")
+    serve(built(tiny("llama"), **{split: 2}), split)
     started = set(server.processes()) - before
     with llmc.load(built(tiny("llama")), threads=1) as engine:
-        assert_serves(server, "ranks", engine, input_ids=random_prompts(30)[0])
+        assert_serves(server, split, engine, input_ids=random_prompts(30)[0])
     next(process for process in started if "llmc.backends.parallel.worker" in process.cmdline()).kill()
     with pytest.raises(InferenceServerException, match=r"INTERNAL.*[Rr]ank \d"):
-        server.infer("ranks_embed", input_ids=[[5]])
-    unload(server, repository, "ranks")
+        server.infer(f"{split}_embed", input_ids=[[5]])
+    unload(server, repository, split)
     wait_until(lambda: all(map(has_exited, started)), "the workers to exit")
 
 

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
-from rich.console import Console
-from rich.progress import Progress
 
 from llmc.backends.tensorrt.library import Library
 from llmc.core.cache import recall, remember
 from llmc.core.errors import LlmcError
+from llmc.core.progress import progress_bars
 from llmc.ops import Spec
 
 # For each symbolic size: the least, the one to tune for, and the most.
@@ -77,8 +76,7 @@ def timing_cache(library: Library, config: Any, name: str) -> Iterator[None]:
 @contextmanager
 def shown_progress(trt: Any, config: Any) -> Iterator[None]:
     """A bar for each of the builder's nested phases, on standard error when that is a terminal."""
-    console = Console(stderr=True)
-    bars = Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+    bars = progress_bars()
     tasks = {}
 
     class Monitor(trt.IProgressMonitor):
