@@ -88,7 +88,8 @@ def test_a_bad_line_is_reported_and_the_rest_keep_their_order(tmp_path, engine, 
 def test_results_come_while_standard_input_is_still_open_and_ctrl_c_ends_it(engine):
     arguments = [sys.executable, "-m", "llmc", "embed", engine, "--input", "-", "--json"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(arguments, text=True, **pipes) as process:
+    # A test run that a shell started with & has SIGINT ignored, and would hand that on.
+    with subprocess.Popen(["env", "--default-signal=INT", *arguments], text=True, **pipes) as process:
         print("hello", file=process.stdin, flush=True)
         assert len(json.loads(process.stdout.readline())["embedding"]) == 64
         process.send_signal(signal.SIGINT)
