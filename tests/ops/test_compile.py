@@ -24,12 +24,9 @@ def compiled(capability, *models):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("capability", "quantised"),
-    [(80, ["llama-8b-int8", "llama-8b-fp8-weights"]), (90, ["llama-8b-int4", "llama-8b-fp8"])],
-)
-def test_llama_in_every_format(capability, quantised):
-    kernels = compiled(capability, "llama-8b", "llama-8b-adapters", *quantised)
+@pytest.mark.parametrize(("capability", "fp8"), [(80, "llama-8b-fp8-weights"), (90, "llama-8b-fp8")])
+def test_llama_in_every_format(capability, fp8):
+    kernels = compiled(capability, "llama-8b", "llama-8b-int4", "llama-8b-int8", "llama-8b-adapters", fp8)
     assert {kernel["kernel"] for kernel in kernels} == ALL_KERNELS
     assert [kernel for kernel in kernels if kernel["spilled_bytes"] > 256] == []
 

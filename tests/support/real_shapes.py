@@ -16,9 +16,9 @@ _ONE, _FEW, _PREFILL = (1, 1), (8, 8), (2048, 64)
 MODELS = {
     "llama-8b": (_LLAMA, {}, [_ONE, _FEW, _PREFILL]),
     "llama-8b-fp8": (_LLAMA, {"quantize": "fp8", "kv_dtype": "fp8"}, [_ONE, _PREFILL]),
-    "llama-8b-fp8-weights": (_LLAMA, {"quantize": "fp8"}, [_ONE]),
-    "llama-8b-int8": (_LLAMA, {"quantize": "int8"}, [_PREFILL]),
-    "llama-8b-int4": (_LLAMA, {"quantize": "int4"}, [_ONE, _PREFILL]),
+    "llama-8b-fp8-weights": (_LLAMA, {"quantize": "fp8"}, [_ONE, _PREFILL]),
+    "llama-8b-int8": (_LLAMA, {"quantize": "int8"}, [_ONE, _PREFILL]),
+    "llama-8b-int4": (_LLAMA, {"quantize": "int4"}, [_ONE, _FEW, _PREFILL]),
     "llama-8b-adapters": (_LLAMA, {"adapter_slots": 8}, [_FEW]),
     "persimmon-8b": (
         _layer("PersimmonForCausalLM", 262144, 4096, 16384, 64, 64),
