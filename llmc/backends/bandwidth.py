@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from llmc.core.extras import require
-from llmc.core.graph_files import load_graph
+from llmc.core.graph_files import load_rank_graphs
 from llmc.core.manifest import Manifest
 from llmc.core.options import LoadOptions
 
@@ -20,10 +20,9 @@ _REPEATS = 10
 
 def step_weight_bytes(folder: Path, manifest: Manifest) -> int:
     """All weights but an embedding table that only lookups read."""
-    graphs = (load_graph(manifest.rank_folder(folder, rank)) for rank in range(manifest.tp * manifest.pp))
     return sum(
         value.const_value.nbytes
-        for graph in graphs
+        for graph in load_rank_graphs(folder, manifest)
         for value in graph.initializers.values()
         if value.const_value is not None and any(use.node.op_type != "Embed" for use in value.uses())
     )

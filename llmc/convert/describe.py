@@ -12,7 +12,7 @@ from llmc.convert.plan import plan
 from llmc.convert.quantized import open_shapes
 from llmc.convert.sizing import size_ranks
 from llmc.core.errors import LlmcError
-from llmc.core.graph_files import load_graph, weight_bytes
+from llmc.core.graph_files import load_rank_graphs, weight_bytes
 from llmc.core.manifest import MANIFEST_FILE, Manifest, read_manifest, verify_files
 from llmc.core.options import BuildOptions, check_number
 
@@ -31,7 +31,7 @@ def describe(model: str, options: BuildOptions, gpu_memory: float) -> dict[str, 
         raise LlmcError(f"{path} is already built, so `{next(iter(given))}` has no effect. Inspect its checkpoint.")
     manifest = read_manifest(path)
     verify_files(path, manifest, digests=False)
-    graphs = [load_graph(manifest.rank_folder(path, rank)) for rank in range(manifest.tp * manifest.pp)]
+    graphs = load_rank_graphs(path, manifest)
     return _facts(manifest, graphs, gpu_bytes) | {
         "disk_bytes": sum(file["bytes"] for file in manifest.files.values()),
         "takes_text": manifest.no_text is None,

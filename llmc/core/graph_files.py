@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from llmc.core.errors import LlmcError
 from llmc.core.graph import IR_VERSION, WeightTensor
+from llmc.core.manifest import Manifest
 from llmc.core.progress import progress
 from llmc.core.version import VERSION
 from llmc.core.weights import Weight
@@ -73,3 +74,7 @@ def load_graph(folder: Path) -> ir.Graph:
         if not isinstance(tensor, ir.ExternalTensor) or tensor.location != WEIGHTS_FILE:
             raise LlmcError(f"{folder / GRAPH_FILE} keeps {name} outside {WEIGHTS_FILE}. Build the engine again.")
     return graph
+
+
+def load_rank_graphs(folder: Path, manifest: Manifest) -> list[ir.Graph]:
+    return [load_graph(manifest.rank_folder(folder, rank)) for rank in range(manifest.tp * manifest.pp)]

@@ -12,7 +12,7 @@ import numpy as np
 from llmc.convert.checkpoint import fingerprints
 from llmc.core.errors import LlmcError
 from llmc.core.files import read_start
-from llmc.core.graph_files import load_graph
+from llmc.core.graph_files import load_rank_graphs
 from llmc.core.manifest import Manifest, is_engine, read_manifest, verify_files
 from llmc.core.options import LoadOptions, check_count
 from llmc.core.staging import staged_file
@@ -68,7 +68,7 @@ def _record_engine(folder: Path, options: ReferenceOptions, prompts: Prompts, ne
             raise LlmcError(f"{folder} is an engine, which runs as it was built. Leave out --{name.replace('_', '-')}.")
     manifest = read_manifest(folder)
     verify_files(folder, manifest, digests=False)
-    graphs = [load_graph(manifest.rank_folder(folder, rank)) for rank in range(manifest.tp * manifest.pp)]
+    graphs = load_rank_graphs(folder, manifest)
     reader = PromptReader(folder, manifest, manifest.max_seq_len)
     tasks = plan_tasks(manifest, attention_windows(graphs), reader, prompts, new_tokens)
     with replaying(folder, manifest, tasks, LoadOptions(device=options.device), None) as replay:
