@@ -20,7 +20,7 @@ def compile_graphs(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 
 def open_executor(folder: Path, manifest: Manifest, options: LoadOptions) -> Executor:
-    if manifest.tp * manifest.pp == 1:
+    if manifest.ranks == 1:
         return open_rank(folder, manifest, options, ALONE)
     require("torch", "torch", "An engine of several ranks")
     from llmc.backends.parallel.executor import open_ranks

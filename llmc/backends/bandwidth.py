@@ -33,7 +33,7 @@ def memory_bandwidth(manifest: Manifest, options: LoadOptions) -> tuple[str, flo
     if manifest.target != "cpu":
         torch = require("torch", "torch", "Measuring a GPU's bandwidth")
         if torch.cuda.is_available():
-            bandwidth = gpu_bandwidth(options.gpu_index) * manifest.tp * manifest.pp
+            bandwidth = gpu_bandwidth(options.gpu_index) * manifest.ranks
             return torch.cuda.get_device_name(options.gpu_index), bandwidth
     threads = options.threads or os.cpu_count() or 1
     return f"{platform.machine()} CPU, {threads} threads", host_bandwidth(threads)

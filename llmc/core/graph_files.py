@@ -77,4 +77,4 @@ def load_graph(folder: Path) -> ir.Graph:
 
 
 def load_rank_graphs(folder: Path, manifest: Manifest) -> list[ir.Graph]:
-    return [load_graph(manifest.rank_folder(folder, rank)) for rank in range(manifest.tp * manifest.pp)]
+    return [load_graph(manifest.rank_folder(folder, rank)) for rank in range(manifest.ranks)]

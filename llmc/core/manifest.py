@@ -77,6 +77,10 @@ class Manifest:
     backend: dict[str, Any] = field(default_factory=dict)  # whatever the target's backend needs at load
     files: dict[str, StoredFile] = field(default_factory=dict)
 
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
     def check_head(self, head: str) -> None:
         if head not in self.heads:
             raise LlmcError(
@@ -85,7 +89,7 @@ class Manifest:
 
     def rank_folder(self, folder: Path, rank: int) -> Path:
         """Where a rank's graph and weights lie. Rank `stage * tp + shard` runs that shard of that stage."""
-        return folder if self.tp * self.pp == 1 else folder / f"rank-{rank}"
+        return folder if self.ranks == 1 else folder / f"rank-{rank}"
 
     def rebuild_command(self, folder: Path, **changes: object) -> str:
         words = ["llmc", "build", self.source, "-o", str(folder), "--force"]

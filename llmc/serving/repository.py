@@ -129,7 +129,7 @@ def _copy_engine(source: Path, out: Path, manifest: Manifest) -> None:
 
 
 def _write_dockerfile(path: Path, manifest: Manifest) -> None:
-    extras = [manifest.target, "sentencepiece", *["torch"] * (manifest.tp * manifest.pp > 1)]
+    extras = [manifest.target, "sentencepiece", *["torch"] * (manifest.ranks > 1)]
     path.write_text(re.sub(r"(?<=ARG EXTRAS=).*", ",".join(extras), (_ASSETS / "Dockerfile").read_text()))
 
 

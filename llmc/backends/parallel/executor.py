@@ -21,7 +21,7 @@ def open_ranks(folder: Path, manifest: Manifest, options: LoadOptions) -> "Paral
     seat = torchrun_seat(manifest)
     if seat and seat.rank:
         _stand_by(folder, seat)
-    place(folder, manifest, options, seat or Seat(0, 0, manifest.tp * manifest.pp, "", 0))  # refuse before any starts
+    place(folder, manifest, options, seat or Seat(0, 0, manifest.ranks, "", 0))  # refuse before any starts
     return ParallelExecutor(folder, manifest, options, seat)
 
 
@@ -39,7 +39,7 @@ class ParallelExecutor:
         from llmc.backends.parallel.team import Team
 
         self._shards = manifest.tp
-        self._team = Team(folder, manifest.tp * manifest.pp, seat)
+        self._team = Team(folder, manifest.ranks, seat)
         try:
             answers = self._team.ask({"options": asdict(options), "files": manifest.files})()
         except BaseException:

@@ -26,7 +26,7 @@ class Groups(Peers):
         stage, shard = divmod(seat.rank, manifest.tp)
         self.rank, self.sharing, self.sends = seat.rank, placement.sharing, stage + 1 < manifest.pp
         self.capturable = placement.nccl or manifest.tp == 1
-        self._store, self._ranks, self._rounds = store, manifest.tp * manifest.pp, count()
+        self._store, self._ranks, self._rounds = store, manifest.ranks, count()
         self._device = torch.device("cuda", placement.options.gpu_index) if placement.nccl else torch.device("cpu")
         if placement.nccl:
             torch.cuda.set_device(self._device)

@@ -32,7 +32,7 @@ class Seat:
 
 def torchrun_seat(manifest: Manifest) -> Seat | None:
     """This process's seat, if torchrun started it as one of several."""
-    env, ranks = os.environ, manifest.tp * manifest.pp
+    env, ranks = os.environ, manifest.ranks
     if "TORCHELASTIC_RUN_ID" not in env or env.get("WORLD_SIZE", "1") == "1":
         return None
     if int(env["WORLD_SIZE"]) != ranks:

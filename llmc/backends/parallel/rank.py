@@ -29,7 +29,7 @@ class Rank:
 
     def __init__(self, folder: Path, seat: Seat) -> None:
         self._folder, self._seat, self._manifest = folder, seat, read_manifest(folder)
-        self._driver = self._manifest.tp * self._manifest.pp
+        self._driver = self._manifest.ranks
         self._store = open_store(seat, driver=False)
         self._link = Link(self._store, seat.rank, self._driver, seat.loopback)
         self._sending = threading.Lock()

@@ -37,7 +37,7 @@ def compile_engines(folder: Path, manifest: Manifest) -> dict[str, Any]:
     ranges, tf32 = profiles(manifest, tokens), manifest.dtype != "float32"
     built: dict[bytes, bytes] = {}  # the shards of a stage are often alike
     count = 0
-    for rank in range(manifest.tp * manifest.pp):
+    for rank in range(manifest.ranks):
         rank_folder = manifest.rank_folder(folder, rank)
         for binding in cut(rank_folder, manifest, host):
             path = rank_folder / f"{binding.engine}.onnx"
@@ -57,7 +57,7 @@ def compile_engines(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 def profiles(manifest: Manifest, tokens: int) -> list[Profile]:
     """For decode, then for prefill."""
-    block_bytes = manifest.block_size * manifest.cache_bytes_per_token // (manifest.tp * manifest.pp)
+    block_bytes = manifest.block_size * manifest.cache_bytes_per_token // manifest.ranks
     blocks = min(_MAX_POOL_BYTES // max(block_bytes, 1), (1 << 31) // manifest.block_size)
 
     def profile(tuned: int, most: int) -> Profile:
