@@ -21,8 +21,8 @@ from benchmarks import peers
 from benchmarks.report import Report
 from benchmarks.scaling import measure_host
 from benchmarks.timing import Generate, interleaved, random_prompts
-from llmc.backends.bandwidth import host_bandwidth
 from llmc.convert.checkpoint_files import locate_checkpoint
+from llmc.tools.bandwidth import host_bandwidth
 
 Requests = list[tuple[list[int], int]]
 PRECISIONS = {"float32": (None, "fp32"), "int4": ("int4", "int4")}  # llmc's --quantize, and genai's name

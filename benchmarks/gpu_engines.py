@@ -20,9 +20,9 @@ from benchmarks.gpu_kernels import product_rate
 from benchmarks.models import MODELS, first_layers, miniature, write_random
 from benchmarks.report import Report
 from benchmarks.timing import Generate, decode_rate, interleaved, output_rate, random_prompts
-from llmc.backends.bandwidth import gpu_bandwidth, host_bandwidth, step_weight_bytes
 from llmc.cli import run
-from llmc.core.manifest import read_manifest
+from llmc.format.manifest import read_manifest
+from llmc.tools.bandwidth import gpu_bandwidth, host_bandwidth, step_weight_bytes
 
 LLAMA_8B = "Llama-3.1-8B"
 _WITHOUT_REFERENCE = ("internlm2", "nemotron-nas")  # transformers has no code for these

@@ -8,10 +8,10 @@ from benchmarks.report import Report
 from benchmarks.timing import random_prompts, seconds
 from llmc.backends.executor import Limits
 from llmc.runtime.jobs import Job
-from llmc.runtime.prompts import Prompt
 from llmc.runtime.sampling import SamplingParams
 from llmc.runtime.scheduler import Scheduler
 from llmc.runtime.step import Step
+from llmc.text.prompts import Prompt
 
 BLOCK_SIZE = 64
 

@@ -3,8 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from llmc.core.errors import LlmcError
-from llmc.core.version import VERSION as __version__
+from llmc.base.errors import LlmcError
+from llmc.base.version import VERSION as __version__
 
 __all__ = ["Completion", "Engine", "LlmcError", "__version__", "build", "load"]
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from llmc.convert.build import build_engine
-from llmc.core.options import BuildOptions
+from llmc.format.options import BuildOptions
 
 
 def build(

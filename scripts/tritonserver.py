@@ -18,8 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from llmc.core.errors import LlmcError
-from llmc.core.staging import staged_folder
+from llmc.base.errors import LlmcError
+from llmc.base.staging import staged_folder
 
 SERVER = "nvidia-pytriton==0.7.0"  # NVIDIA's wheel that holds tritonserver 2.51 and its Python backend
 NUMPY = ["numpy==1.26.4", "ml_dtypes==0.5.3"]  # under numpy 2 that backend loads, and then returns garbage

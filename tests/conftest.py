@@ -28,7 +28,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Tests that share a server go to one worker."""
     for item in items:
-        if item.path.parent.name == "serving":
+        if item.path.parent.name == "triton":
             item.add_marker(pytest.mark.xdist_group("serving"))
 
 

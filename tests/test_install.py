@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import llmc
-from llmc.core.extras import require
+from llmc.base.extras import require
 
 ROOT = Path(__file__).parents[1]
 

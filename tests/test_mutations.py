@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llmc
-from llmc.core.records import checksum
+from llmc.base.records import checksum
 from tests.support.checkpoints import CONFIGS
 from tests.support.commands import llmc as run
 

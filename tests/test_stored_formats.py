@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import llmc
-from llmc.core.manifest import read_manifest
-from llmc.serving import contract, open_model
+from llmc.format.manifest import read_manifest
+from llmc.serving import open_model
+from llmc.serving.triton import contract
 from tests.golden.support import assert_passes
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "version-1"

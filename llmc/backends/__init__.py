@@ -5,9 +5,9 @@ from typing import Any
 
 from llmc.backends.executor import Executor
 from llmc.backends.peers import ALONE, Peers
-from llmc.core.extras import require
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
+from llmc.base.extras import require
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 
 
 def compile_graphs(folder: Path, manifest: Manifest) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Protocol
 
 from llmc.backends.peers import ALONE, Peers
-from llmc.core.batch import Batch, StepOutput
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import Manifest
-from llmc.core.memory import format_bytes
-from llmc.core.options import LoadOptions
+from llmc.base.errors import LlmcError
+from llmc.base.memory import format_bytes
+from llmc.format.batch import Batch, StepOutput
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 
 _UNBOUNDED = 1 << 62
 _LIBRARY_BYTES = 512 << 20

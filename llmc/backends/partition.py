@@ -6,7 +6,7 @@ from itertools import groupby
 
 import onnx_ir as ir
 
-from llmc.core.graph import inputs, new_graph
+from llmc.format.graph import inputs, new_graph
 
 
 @dataclass(frozen=True, eq=False)

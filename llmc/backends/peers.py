@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar
 
-from llmc.core.weights import Array
 from llmc.ops import Collective
+from llmc.weights.recipes import Array
 
 T = TypeVar("T")
 

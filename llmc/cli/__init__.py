@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 import click
 
+from llmc.base.errors import CheckFailed, LlmcError, LlmcWarning
+from llmc.base.version import VERSION
 from llmc.cli.bench import bench
 from llmc.cli.build import build
 from llmc.cli.generate import generate
@@ -18,8 +20,6 @@ from llmc.cli.golden import golden
 from llmc.cli.inspect import inspect
 from llmc.cli.readouts import classify, embed
 from llmc.cli.triton import triton
-from llmc.core.errors import CheckFailed, LlmcError, LlmcWarning
-from llmc.core.version import VERSION
 
 _INTERRUPTED, _BROKEN_PIPE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 

@@ -8,7 +8,7 @@ import click
 
 from llmc.cli.options import engine_argument, json_option, load_options, opened
 from llmc.cli.tables import print_facts
-from llmc.core.options import LoadOptions
+from llmc.format.options import LoadOptions
 
 _LABELS = {
     "first_token_ms": "time to first token, ms",
@@ -37,7 +37,7 @@ def bench(folder: Path, as_json: bool, load: LoadOptions, **workload: int) -> No
     Example:
       llmc bench engine --batch 8 --input-tokens 128 --output-tokens 64
     """
-    from llmc.runtime.bench import Workload, measure
+    from llmc.tools.bench import Workload, measure
 
     with opened(folder, replace(load, prefix_caching=False), "embed") as runtime:
         figures = measure(runtime, Workload(**workload))

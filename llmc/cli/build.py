@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from llmc.cli.options import PATH, choice, shape_options
-from llmc.core.options import POOLINGS
+from llmc.format.options import POOLINGS
 
 
 @click.command()
@@ -29,8 +29,8 @@ def build(model: str, out: Path, **options: Any) -> None:
       llmc build HuggingFaceTB/SmolLM2-135M-Instruct -o engine --target cpu
     """
     from llmc import building
-    from llmc.core.manifest import read_manifest
-    from llmc.core.memory import format_bytes
+    from llmc.base.memory import format_bytes
+    from llmc.format.manifest import read_manifest
 
     start = time.perf_counter()
     manifest = read_manifest(building.build(model, out, **options))

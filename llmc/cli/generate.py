@@ -9,7 +9,7 @@ import click
 
 from llmc.cli.options import engine_argument, input_options, json_option, load_options, opened
 from llmc.cli.requests import Requests, print_record
-from llmc.core.options import LoadOptions
+from llmc.format.options import LoadOptions
 
 if TYPE_CHECKING:
     from llmc.runtime.completion import Completion

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from llmc.base.errors import CheckFailed, LlmcError
 from llmc.cli.inputs import FORMATS, read_prompts
 from llmc.cli.options import PATH, choice, engine_argument
-from llmc.core.errors import CheckFailed, LlmcError
-from llmc.core.options import DTYPE_NAMES, LoadOptions
+from llmc.format.options import DTYPE_NAMES, LoadOptions
 
 
 @click.group()
@@ -46,7 +46,7 @@ def record(model: str, out: Path, input_path: str | None, input_format: str, max
     Example:
       llmc golden record HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.golden
     """
-    from llmc.core.memory import format_bytes
+    from llmc.base.memory import format_bytes
     from llmc.golden.golden_file import MAX_PROMPTS
     from llmc.golden.record import record_file
     from llmc.golden.reference import ReferenceOptions
@@ -91,7 +91,7 @@ def check(
     Example:
       llmc golden check engine smollm2.golden --junit golden.xml
     """
-    from llmc.core.staging import staged_file
+    from llmc.base.staging import staged_file
     from llmc.golden import render
     from llmc.golden.check import check as check_engine
     from llmc.golden.golden_file import read_golden

@@ -11,8 +11,8 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, cast
 
+from llmc.base.errors import LlmcError, brief, some, warn
 from llmc.cli.lines import INVALID, read_lines
-from llmc.core.errors import LlmcError, brief, some, warn
 
 MAX_LINE_CHARACTERS = 16 << 20
 FORMATS = ("auto", "text", "jsonl")

@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
+from llmc.base.memory import format_bytes
 from llmc.cli.options import json_option, shape_options
 from llmc.cli.tables import print_facts
-from llmc.core.memory import format_bytes
-from llmc.core.options import BuildOptions
+from llmc.format.options import BuildOptions
 
 _LABELS = {
     "kv_dtype": "cache dtype",
@@ -42,7 +42,7 @@ def inspect(model: str, gpu_memory: float, as_json: bool, **options: Any) -> Non
     Example:
       llmc inspect HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8
     """
-    from llmc.convert.describe import describe
+    from llmc.tools.inspect import describe
 
     facts = describe(model, BuildOptions(**options), gpu_memory)
     if as_json:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from io import BufferedIOBase
 
-from llmc.core.files import detect_encoding
+from llmc.base.files import detect_encoding
 
 _CHUNK_BYTES = 64 << 10
 _LINE_END = re.compile(r"\r\n|\r|\n")

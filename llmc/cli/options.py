@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llmc.cli.inputs import FORMATS
-from llmc.core.options import DTYPE_NAMES, KV_DTYPES, QUANTIZATIONS, TARGETS, LoadOptions
+from llmc.format.options import DTYPE_NAMES, KV_DTYPES, QUANTIZATIONS, TARGETS, LoadOptions
 
 if TYPE_CHECKING:
     from llmc.runtime.runtime import Runtime
@@ -76,7 +76,7 @@ def load_options(command: Command) -> Command:
 @contextmanager
 def opened(folder: Path, load: LoadOptions, head: str, adapter: Path | None = None) -> Iterator["Runtime"]:
     """A running engine. `adapter` is loaded under its path as a name."""
-    from llmc.core.manifest import read_manifest
+    from llmc.format.manifest import read_manifest
     from llmc.runtime.runtime import Runtime
 
     read_manifest(folder).check_head(head)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from llmc.base.errors import LlmcError
 from llmc.cli.inputs import Line, read_prompts
-from llmc.core.errors import LlmcError
 
 if TYPE_CHECKING:
     from llmc.runtime.jobs import Job

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmc.core.memory import format_bytes
+from llmc.base.memory import format_bytes
 
 
 def print_facts(facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from llmc.cli.options import PATH, engine_argument, load_options
-from llmc.core.options import LoadOptions
+from llmc.format.options import LoadOptions
 
 
 @click.command()
@@ -36,8 +36,8 @@ def triton(
     Example:
       llmc triton engine -o models --name chat
     """
-    from llmc.serving.instructions import instructions
-    from llmc.serving.repository import export
+    from llmc.serving.triton.instructions import instructions
+    from llmc.serving.triton.repository import export
 
     folders: dict[str, Path] = {}
     for adapter in adapters:

@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from llmc.base.errors import LlmcError
+from llmc.base.staging import staged_file
 from llmc.cli.inputs import Line
-from llmc.core.errors import LlmcError
-from llmc.core.staging import staged_file
-from llmc.core.weights import Array
+from llmc.weights.recipes import Array
 
 
 class _JsonLines:

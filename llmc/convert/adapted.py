@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from llmc.base.errors import LlmcError
 from llmc.convert.tables import equal, is_tied, table_names
-from llmc.core.adapter import Adapter, finite, short, table_checksums
-from llmc.core.adapter_sites import Slots
-from llmc.core.errors import LlmcError
-from llmc.core.weights import DTYPES, Weight
 from llmc.graphs.config import Config
 from llmc.graphs.models import Architecture, find_architecture
+from llmc.lora.adapter import Adapter, finite, short, table_checksums
+from llmc.lora.sites import Slots
+from llmc.weights.recipes import DTYPES, Weight
 
 _SCORE = "score.weight"
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from llmc.backends import compile_graphs
 from llmc.backends.tensorrt import choose_library
+from llmc.base.errors import LlmcError
+from llmc.base.memory import format_bytes
+from llmc.base.staging import staged_folder
+from llmc.base.version import VERSION
 from llmc.convert.adapted import note_tables
 from llmc.convert.checkpoint import fingerprints
 from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
-from llmc.core.errors import LlmcError
-from llmc.core.graph_files import save_graph, weight_bytes
-from llmc.core.manifest import is_engine, write_manifest
-from llmc.core.memory import format_bytes
-from llmc.core.options import BuildOptions
-from llmc.core.staging import staged_folder
-from llmc.core.version import VERSION
+from llmc.format.graph_files import save_graph, weight_bytes
+from llmc.format.manifest import is_engine, write_manifest
+from llmc.format.options import BuildOptions
 
 
 def build_engine(

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from llmc.core.errors import LlmcError, some
-from llmc.core.matrix import Matrix
-from llmc.core.progress import progress
-from llmc.core.weights import DTYPES, Weight
+from llmc.base.errors import LlmcError, some
+from llmc.base.progress import progress
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import DTYPES, Weight
 
 _STRAYS = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached)$|projector|(^|\.)vision_tower\.")
 

@@ -4,14 +4,14 @@ import re
 from fnmatch import fnmatch
 from pathlib import Path
 
+from llmc.base.errors import LlmcError, some
+from llmc.base.files import inside, read_json
 from llmc.convert import mistral_format
 from llmc.convert.locate import locate
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS
-from llmc.core.errors import LlmcError, some
-from llmc.core.files import inside, read_json
-from llmc.core.tensor_files import open_tensors
-from llmc.core.weights import Weight
 from llmc.graphs.config import Config
+from llmc.weights.recipes import Weight
+from llmc.weights.tensor_files import open_tensors
 
 # In order of preference; a checkpoint often ships the same weights in several forms.
 _WEIGHT_FILES = ("model*.safetensors", "gptq_model*.safetensors", "pytorch_model*.bin", "consolidated*.safetensors")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from llmc.core.errors import LlmcError, brief
+from llmc.base.errors import LlmcError, brief
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from llmc.core.errors import LlmcError
-from llmc.core.weights import Weight
+from llmc.base.errors import LlmcError
 from llmc.graphs.config import Config
+from llmc.weights.recipes import Weight
 
 _KEYS = {
     "dim": "hidden_size",

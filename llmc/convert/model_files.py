@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmc.base.errors import LlmcError, warn
 from llmc.convert.adapted import apply_replacements
 from llmc.convert.checkpoint_files import locate_checkpoint, open_weights, read_config
 from llmc.convert.locate import locate
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
-from llmc.core.adapter import CONFIG_FILE, WEIGHT_FILES, Adapter, read_adapter
-from llmc.core.errors import LlmcError, warn
-from llmc.core.manifest import is_engine
-from llmc.core.weights import Weight
+from llmc.format.manifest import is_engine
 from llmc.graphs.config import Config
 from llmc.graphs.models import find_architecture
+from llmc.lora.adapter import CONFIG_FILE, WEIGHT_FILES, Adapter, read_adapter
+from llmc.weights.recipes import Weight
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,17 @@ import onnx_ir as ir
 from llmc.convert import settings
 from llmc.convert.checkpoint import Checkpoint
 from llmc.convert.tables import settle_tables
-from llmc.core.adapter import Adapter
-from llmc.core.graph import cache_bytes_per_token
-from llmc.core.manifest import Manifest
-from llmc.core.options import BuildOptions
-from llmc.core.weights import DTYPES
+from llmc.format.graph import cache_bytes_per_token
+from llmc.format.manifest import Manifest
+from llmc.format.options import BuildOptions
 from llmc.graphs.config import Config
 from llmc.graphs.models import find_architecture
 from llmc.graphs.passes import rank_graphs, transform_model
 from llmc.graphs.projection import projections
 from llmc.graphs.source import Source
 from llmc.graphs.trace import trace
+from llmc.lora.adapter import Adapter
+from llmc.weights.recipes import DTYPES
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import ctypes
 from dataclasses import replace
 from pathlib import Path
 
-from llmc.core.errors import LlmcError, brief
-from llmc.core.files import inside, parse_json, read_json, read_text
-from llmc.core.options import BuildOptions
+from llmc.base.errors import LlmcError, brief
+from llmc.base.files import inside, parse_json, read_json, read_text
+from llmc.format.options import BuildOptions
 from llmc.graphs.config import Config
 
 _POOLING_MODES = {"lasttoken": "last", "mean_tokens": "mean", "mean": "mean", "cls_token": "first", "cls": "first"}

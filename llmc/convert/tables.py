@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from llmc.base.errors import LlmcError, warn
 from llmc.convert.checkpoint import Checkpoint
-from llmc.core.errors import LlmcError, warn
-from llmc.core.weights import FLOAT8, Weight
 from llmc.graphs.config import Config
 from llmc.graphs.models import Architecture
+from llmc.weights.recipes import FLOAT8, Weight
 
 
 def table_names(architecture: Architecture, tensors: dict[str, Weight]) -> tuple[str, str]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
+from llmc.base.errors import LlmcError
 from llmc.convert.tokenizer_config import TokenizerConfig, read_tokenizer_config
-from llmc.core.errors import LlmcError
-from llmc.runtime.tokenizer import JSON_FILE, SENTENCEPIECE_FILE, SETTINGS_FILE
-from llmc.runtime.vocabulary import library_errors, read_sentencepiece, read_tokenizer_json
+from llmc.text.tokenizer import JSON_FILE, SENTENCEPIECE_FILE, SETTINGS_FILE
+from llmc.text.vocabulary import library_errors, read_sentencepiece, read_tokenizer_json
 
 TOKENIZER_PATTERNS: list[str] = [
     "tokenizer.json",

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from llmc.core.errors import LlmcError, brief, warn
-from llmc.core.files import read_json, read_text
+from llmc.base.errors import LlmcError, brief, warn
+from llmc.base.files import read_json, read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

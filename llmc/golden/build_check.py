@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from llmc.base.errors import CheckFailed, LlmcError
 from llmc.convert.settings import gpu_is_visible
-from llmc.core.errors import CheckFailed, LlmcError
-from llmc.core.options import BuildOptions
+from llmc.format.options import BuildOptions
 from llmc.golden.check import check
 from llmc.golden.record import record_checkpoint
 from llmc.golden.reference import ReferenceOptions

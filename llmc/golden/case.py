@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmc.core.options import POOLINGS
-from llmc.core.weights import Array
+from llmc.format.options import POOLINGS
 from llmc.golden.sketch import sketch, top_logprobs, top_tokens
+from llmc.weights.recipes import Array
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from llmc.core.errors import LlmcError, brief, some
-from llmc.core.manifest import Manifest, read_manifest
-from llmc.core.options import POOLINGS, LoadOptions, check_number
+from llmc.base.checks import check_number
+from llmc.base.errors import LlmcError, brief, some
+from llmc.format.manifest import Manifest, read_manifest
+from llmc.format.options import POOLINGS, LoadOptions
 from llmc.golden.case import Case
 from llmc.golden.golden_file import Golden, Model, Source, short_name
 from llmc.golden.measures import Errors

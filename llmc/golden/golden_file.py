@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from llmc.core.errors import LlmcError, brief
-from llmc.core.files import read_json
-from llmc.core.manifest import Manifest
-from llmc.core.options import DTYPE_NAMES, POOLINGS, QUANTIZATIONS
-from llmc.core.records import checksum, from_json
-from llmc.core.version import VERSION
+from llmc.base.errors import LlmcError, brief
+from llmc.base.files import read_json
+from llmc.base.records import checksum, from_json
+from llmc.base.version import VERSION
+from llmc.format.manifest import Manifest
+from llmc.format.options import DTYPE_NAMES, POOLINGS, QUANTIZATIONS
 from llmc.golden.case import Case
 from llmc.golden.sketch import SKETCH_WIDTH, TOP_TOKENS
 

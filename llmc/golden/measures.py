@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from llmc.core.weights import Array
 from llmc.golden.case import Case
 from llmc.golden.replay import Probe
 from llmc.golden.sketch import sketch, top_logprobs
+from llmc.weights.recipes import Array
 
 # A row much shorter than its neighbours, such as an untrained token's embedding, is judged on their scale.
 _SHORTEST_ROW = 0.05

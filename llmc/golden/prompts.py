@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.errors import LlmcError, naming, warn
-from llmc.core.manifest import Manifest
+from llmc.base.errors import LlmcError, errors_about, warn
+from llmc.format.manifest import Manifest
 from llmc.golden.golden_file import MAX_PROMPTS
 from llmc.ops import Attention, PagedAttention, op_of
-from llmc.runtime.prompts import PromptReader
+from llmc.text.prompts import PromptReader
 
 _EDGES = (16, 64, 128)  # of cache blocks and attention tiles
 _LENGTHS = (5, 14, 62, 135)  # decoding crosses the first two edges, and a prefill crosses all
@@ -58,7 +58,7 @@ def plan_tasks(
 
 
 def _tokens(reader: PromptReader, head: str, name: str, given: Any) -> list[int]:
-    with naming(name):
+    with errors_about(name):
         prompt = reader.read(given, head)
         reader.score_position(prompt)
     return prompt.tokens

@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from llmc.base.checks import check_count
+from llmc.base.errors import LlmcError
+from llmc.base.files import read_start
+from llmc.base.staging import staged_file
+from llmc.base.version import VERSION
 from llmc.convert.checkpoint import fingerprints
-from llmc.core.errors import LlmcError
-from llmc.core.files import read_start
-from llmc.core.graph_files import load_rank_graphs
-from llmc.core.manifest import Manifest, is_engine, read_manifest, verify_files
-from llmc.core.options import LoadOptions, check_count
-from llmc.core.staging import staged_file
-from llmc.core.version import VERSION
+from llmc.format.graph_files import load_rank_graphs
+from llmc.format.manifest import Manifest, is_engine, read_manifest, verify_files
+from llmc.format.options import LoadOptions
 from llmc.golden.case import Case, Outputs
 from llmc.golden.golden_file import FORMAT, MAX_NEW_TOKENS, Golden, Model, Source, encode, short_name
 from llmc.golden.prompts import Task, attention_windows, plan_tasks
 from llmc.golden.reference import ReferenceOptions, recorded_outputs, run_recorder
 from llmc.golden.replay import Probe, Replay, replaying
 from llmc.golden.subject import Subject
-from llmc.runtime.prompts import PromptReader
+from llmc.text.prompts import PromptReader
 
 NEW_TOKENS = 8
 Prompts = Mapping[str, Any] | None  # by the names that messages call them; None for the default prompts

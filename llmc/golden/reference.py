@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from llmc.core.errors import LlmcError, brief
-from llmc.core.extras import require
-from llmc.core.files import read_json
-from llmc.core.options import DTYPE_NAMES, check_choice
+from llmc.base.checks import check_choice
+from llmc.base.errors import LlmcError, brief
+from llmc.base.extras import require
+from llmc.base.files import read_json
+from llmc.format.options import DTYPE_NAMES
 from llmc.golden.case import Outputs
 
 _RECORDER = Path(__file__).with_name("recorder.py")

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from xml.etree import ElementTree
 
-from llmc.core.errors import LlmcError
-from llmc.core.extras import require
+from llmc.base.errors import LlmcError
+from llmc.base.extras import require
 from llmc.golden.golden_file import Source
 from llmc.golden.report import PATHS, Report
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
-from llmc.core.weights import Array
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 from llmc.golden.prompts import Task
 from llmc.runtime.jobs import Job, Rows, not_finite, settle
-from llmc.runtime.prompts import Prompt
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
+from llmc.text.prompts import Prompt
+from llmc.weights.recipes import Array
 
 
 class Probe(Job):

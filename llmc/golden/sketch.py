@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from llmc.core.weights import Array
+from llmc.weights.recipes import Array
 
 BUCKETS = 32
 SKETCH_WIDTH = BUCKETS + 1

@@ -3,18 +3,18 @@
 from typing import Any
 
 from llmc.backends.executor import out_of_memory
+from llmc.base.errors import LlmcError
+from llmc.base.files import inside
+from llmc.base.memory import free_host_bytes
 from llmc.convert.locate import locate
 from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
 from llmc.convert.quantized.scheme import read_scheme
-from llmc.core.errors import LlmcError
-from llmc.core.files import inside
-from llmc.core.memory import free_host_bytes
-from llmc.core.options import BuildOptions
-from llmc.core.weights import DTYPES
+from llmc.format.options import BuildOptions
 from llmc.golden.reference import OLD_CODE, ReferenceOptions
 from llmc.graphs.models import find_architecture
+from llmc.weights.recipes import DTYPES
 
 _NOT_IN_TRANSFORMERS = ("DeciLM", "InternLM2")
 _SCHEME_KEYS = ("quantization_config", "compression_config")  # the recorder hands transformers plain weights

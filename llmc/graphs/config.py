@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-from llmc.core.errors import LlmcError, brief
+from llmc.base.errors import LlmcError, brief
 
 MAX_SIZE = 1 << 20
 MAX_VOCABULARY = 1 << 22

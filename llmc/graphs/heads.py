@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from onnx_ir import Value
 
-from llmc.core.graph import add_output, batch_input
-from llmc.core.manifest import Classifier
+from llmc.format.graph import add_output, batch_input
+from llmc.format.manifest import Classifier
 from llmc.graphs.config import Config
 from llmc.graphs.family import Family
 from llmc.graphs.module import Module

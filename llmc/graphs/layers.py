@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx_ir import Value
 
-from llmc.core.errors import LlmcError
-from llmc.core.graph import add_output, batch_input, graph_input, width
+from llmc.base.errors import LlmcError
+from llmc.format.graph import add_output, batch_input, graph_input, width
 from llmc.graphs.config import MAX_CONTEXT, Config
 from llmc.graphs.module import Module
 from llmc.ops import Activation, Add, Attention, PagedAttention

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.graph import batch_input, constant, graph_input, new_graph, width
-from llmc.core.weights import Weight
+from llmc.format.graph import batch_input, constant, graph_input, new_graph, width
 from llmc.graphs.config import Config
 from llmc.graphs.projection import Projection, Role
 from llmc.graphs.source import Source
 from llmc.ops import Embed, Norm
+from llmc.weights.recipes import Weight
 
 
 @dataclass

@@ -8,11 +8,11 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from llmc.core import graph as graphs
-from llmc.core.graph import constant, graph_of
-from llmc.core.matrix import Matrix
-from llmc.core.weights import Array, Weight
+from llmc.format import graph as graphs
+from llmc.format.graph import constant, graph_of
 from llmc.ops import Embed, Linear, op_of
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import Array, Weight
 
 # How ranks divide it: by outputs, by inputs, by tokens, or not at all. `scores` also stays unquantised.
 Role = Literal["column", "row", "vocabulary", "whole", "scores"]

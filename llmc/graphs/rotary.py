@@ -5,12 +5,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.errors import warn
-from llmc.core.graph import batch_input, constant
-from llmc.core.weights import Array, Weight
+from llmc.base.errors import warn
+from llmc.format.graph import batch_input, constant
 from llmc.graphs.config import MAX_CONTEXT, Config
 from llmc.graphs.module import Module
 from llmc.ops import Rope
+from llmc.weights.recipes import Array, Weight
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 

@@ -4,8 +4,8 @@ from typing import NoReturn, Protocol
 
 import numpy as np
 
-from llmc.core.matrix import Matrix
-from llmc.core.weights import Weight
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import Weight
 
 
 class Source(Protocol):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.graph import mark_taps, prune
-from llmc.core.manifest import Classifier
+from llmc.format.graph import mark_taps, prune
+from llmc.format.manifest import Classifier
 from llmc.graphs.config import Config
 from llmc.graphs.heads import add_hidden, add_logits, add_scores
 from llmc.graphs.models import Architecture

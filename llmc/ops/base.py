@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import onnx_ir as ir
 
-from llmc.core.errors import LlmcError
-from llmc.core.graph import DOMAIN, graph_of
+from llmc.base.errors import LlmcError
+from llmc.format.graph import DOMAIN, graph_of
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.graph import DOMAIN, prune, replace
+from llmc.format.graph import DOMAIN, prune, replace
 from llmc.ops.base import Op, Spec, op_of
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-from llmc.core.extras import require
+from llmc.base.extras import require
 
 __all__ = ["register"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx_ir import DataType
 
-from llmc.core.errors import LlmcError
+from llmc.base.errors import LlmcError
 from llmc.ops import AddNorm, Attention, Norm, Op, PagedAttention, Spec
 from llmc.plugins_trt.schema import NAMESPACE, PLUGIN_OPS, VERSION, attributes, plugin_field, plugin_name, read_op
 

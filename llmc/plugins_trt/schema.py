@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.errors import LlmcError
+from llmc.base.errors import LlmcError
 from llmc.ops import AddNorm, Attention, Norm, Op, PagedAttention, op_of
 
 PLUGIN_OPS = (PagedAttention, Attention, AddNorm, Norm)

@@ -1,1 +1,1 @@
-"""Runs an engine folder: requests, scheduling, the paged cache and text."""
+"""Runs an engine folder: requests, scheduling, the paged cache and speculation."""

@@ -3,8 +3,8 @@
 import secrets
 from pathlib import Path
 
-from llmc.core.errors import LlmcError, brief
-from llmc.core.manifest import Manifest
+from llmc.base.errors import LlmcError, brief
+from llmc.format.manifest import Manifest
 from llmc.runtime.jobs import LoadedAdapter
 from llmc.runtime.loop import Loop
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from llmc.core.errors import LlmcError, naming
-from llmc.core.options import LoadOptions
-from llmc.core.weights import Array
+from llmc.base.errors import LlmcError, errors_about
+from llmc.format.options import LoadOptions
 from llmc.runtime.completion import Completion
 from llmc.runtime.jobs import Job, settle
-from llmc.runtime.prompts import as_list
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
+from llmc.text.prompts import as_list
+from llmc.weights.recipes import Array
 
 _Calls = tuple[list[Job], list["Future[Any]"]]
 
@@ -150,7 +150,7 @@ class Engine:
         for index, prompt in enumerate(prompts):
             samples: list[Future[Completion]] = [Future() for _ in range(params.n)]
             own = replace(params, seed=seeds[index], adapter=adapters[index])
-            with naming(f"Prompt {index}"):
+            with errors_about(f"Prompt {index}"):
                 jobs += self._runtime.generations(prompt, own, False, settle(samples))
             futures += samples
         return jobs, futures
@@ -160,7 +160,7 @@ class Engine:
         jobs = []
         futures: list[Future[Array]] = [Future() for _ in prompts]
         for index, name in enumerate(_per_prompt("adapter", adapter, prompts)):
-            with naming(f"Prompt {index}"):
+            with errors_about(f"Prompt {index}"):
                 jobs.append(self._runtime.readout(head, prompts[index], settle([futures[index]]), truncate, name))
         return jobs, futures
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import Manifest
-from llmc.core.weights import Array
+from llmc.base.errors import LlmcError
+from llmc.format.manifest import Manifest
 from llmc.runtime.completion import Completion
-from llmc.runtime.prompts import Prompt
 from llmc.runtime.sampling import Penalties, SamplingParams
 from llmc.runtime.scheduler import Sequence
-from llmc.runtime.text_stream import TextStream
+from llmc.text.prompts import Prompt
+from llmc.text.stream import TextStream
+from llmc.weights.recipes import Array
 
 
 @dataclass(eq=False)

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from llmc.backends.executor import Executor
-from llmc.core.batch import StepOutput
-from llmc.core.errors import LlmcError, QueueFull
+from llmc.base.errors import LlmcError, QueueFull
+from llmc.format.batch import StepOutput
 from llmc.runtime.jobs import Job
 from llmc.runtime.scheduler import Scheduler
 from llmc.runtime.step import Step

@@ -8,18 +8,19 @@ from typing import Any
 
 from llmc.backends import open_executor
 from llmc.backends.executor import files_of_rank
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import read_manifest, verify_files
-from llmc.core.options import LoadOptions, check_count
-from llmc.core.weights import Array
+from llmc.base.checks import check_count
+from llmc.base.errors import LlmcError
+from llmc.format.manifest import read_manifest, verify_files
+from llmc.format.options import LoadOptions
 from llmc.runtime.adapters import AdapterTable
 from llmc.runtime.completion import Completion
 from llmc.runtime.jobs import Generation, Job, Readout
 from llmc.runtime.loop import Loop
-from llmc.runtime.prompts import PromptReader
 from llmc.runtime.sampling import SamplingParams
 from llmc.runtime.scheduler import Scheduler
-from llmc.runtime.text_stream import TextStream
+from llmc.text.prompts import PromptReader
+from llmc.text.stream import TextStream
+from llmc.weights.recipes import Array
 
 
 class Runtime:

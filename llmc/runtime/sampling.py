@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.random import SeedSequence  # now, since a lazy import in a request can swallow a Ctrl-C
 
-from llmc.core.batch import EDIT, SAMPLING
-from llmc.core.errors import LlmcError, brief
-from llmc.core.options import check_count, check_number
-from llmc.core.weights import Array
+from llmc.base.checks import check_count, check_number
+from llmc.base.errors import LlmcError, brief
+from llmc.format.batch import EDIT, SAMPLING
+from llmc.weights.recipes import Array
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from llmc.core.batch import EDIT, SAMPLING, Batch, StepOutput
-from llmc.core.weights import Array
+from llmc.format.batch import EDIT, SAMPLING, Batch, StepOutput
 from llmc.runtime.jobs import Job, Rows
+from llmc.weights.recipes import Array
 
 Work = list[tuple[Job, int, int]]
 

@@ -7,7 +7,7 @@ import transformers
 
 from llmc.backends.cuda.sampler import Sampler
 from llmc.backends.onnxruntime.sampling import sample
-from llmc.core.batch import EDIT, SAMPLING
+from llmc.format.batch import EDIT, SAMPLING
 from tests.support.ops import DEVICE, gpu_tiles
 
 SETTINGS = [

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llmc.base.errors import LlmcError, LlmcWarning
 from llmc.cli import inputs, lines
 from llmc.cli.inputs import Line, read_prompts
-from llmc.core.errors import LlmcError, LlmcWarning
 
 CHAT = [{"role": "user", "content": "hi"}]
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer
 
 import llmc
-from llmc.core.errors import LlmcWarning
+from llmc.base.errors import LlmcWarning
 from tests.support import reference
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint

@@ -10,9 +10,9 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 from transformers.utils import sentencepiece_model_pb2_new
 
+from llmc.base.errors import LlmcError
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
-from llmc.core.errors import LlmcError
-from llmc.runtime.tokenizer import load_tokenizer
+from llmc.text.tokenizer import load_tokenizer
 from tests.support.tokenizers import (
     CHAT,
     TEXTS,
@@ -176,7 +176,7 @@ def test_failure_to_write_is_not_hidden(tmp_path):
         export_tokenizer(write_tokenizer(tmp_path), tmp_path / "absent")
 
 
-@pytest.mark.filterwarnings("ignore::llmc.core.errors.LlmcWarning")
+@pytest.mark.filterwarnings("ignore::llmc.base.errors.LlmcWarning")
 @pytest.mark.parametrize("kind", ["byte-fallback", "bpe"])
 def test_mutated_settings_give_a_tokenizer_or_a_reason(tmp_path, kind):
     path = write_tokenizer(tmp_path / "source", kind) / "tokenizer_config.json"

@@ -1,7 +1,7 @@
 import pytest
 
+from llmc.base.errors import LlmcWarning
 from llmc.convert.tokenizer_config import read_tokenizer_config
-from llmc.core.errors import LlmcWarning
 from tests.support.tokenizers import write_json
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llmc.core.manifest import read_manifest
+from llmc.format.manifest import read_manifest
 from llmc.graphs import layers
 from tests.support import quantized
 from tests.support.adapters import write_adapter

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmc.convert.plan import plan
-from llmc.core.options import BuildOptions
+from llmc.format.options import BuildOptions
 from llmc.golden.case import Case, Outputs
 from llmc.golden.golden_file import Golden, Model, Source, checksum, encode
 from llmc.golden.prompts import plan_tasks
 from llmc.graphs.config import Config
 from llmc.graphs.source import ShapesOnly
-from llmc.runtime.prompts import PromptReader
+from llmc.text.prompts import PromptReader
 from tests.golden.support import PROJECT, assert_passes
 from tests.support.checkpoints import config, random_prompts
 from tests.support.commands import llmc

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from llmc.core.weights import FLOAT8
 from llmc.ops import Activation, Add, AddNorm, Attention, Embed, Linear, Norm, PagedAttention, Pool, Rope, Split
 from llmc.ops.linear.fused import FusedLinear
+from llmc.weights.recipes import FLOAT8
 from tests.ops.formulas import FUNCTIONS
 
 rng = np.random.RandomState(0)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from llmc.core.weights import FLOAT8
 from llmc.ops import Activation, Linear, Split
 from llmc.ops.linear.fused import FusedLinear
+from llmc.weights.recipes import FLOAT8
 from tests.ops.cases import CASES
 from tests.ops.formulas import FORMULAS
 from tests.support.ops import KERNEL_DTYPES, assert_close, gpu_tiles, launched, lowered, rounded, widened

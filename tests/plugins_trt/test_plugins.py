@@ -13,8 +13,8 @@ import tensorrt_rtx
 import torch
 
 from llmc import LlmcError
-from llmc.core.graph import new_graph
-from llmc.core.graph_files import as_model
+from llmc.format.graph import new_graph
+from llmc.format.graph_files import as_model
 from llmc.plugins_trt import register
 from llmc.plugins_trt.schema import ONNX_DOMAIN, make_plugin_node
 from tests.ops.cases import CASES

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import llmc
-from llmc.core.errors import QueueFull
+from llmc.base.errors import QueueFull
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.oracles import TOLERANCE

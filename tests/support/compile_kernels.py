@@ -16,11 +16,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmc.backends.cuda.fusion import fold_into_products, use_fp8_products
 from llmc.backends.cuda.program import Program, sized
 from llmc.backends.cuda.sampler import Sampler
+from llmc.backends.fusion import fold_into_products, use_fp8_products
 from llmc.convert.plan import plan
-from llmc.core.options import BuildOptions
+from llmc.format.options import BuildOptions
 from llmc.graphs.config import Config
 from llmc.graphs.source import ShapesOnly
 from llmc.ops import device

@@ -9,11 +9,11 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 
-from llmc.core.graph import new_graph
-from llmc.core.graph_files import as_model
-from llmc.core.weights import DTYPES
+from llmc.format.graph import new_graph
+from llmc.format.graph_files import as_model
 from llmc.ops import Spec, device
 from llmc.ops.lowering import lower
+from llmc.weights.recipes import DTYPES
 
 DEVICE = "cpu" if device.INTERPRETED else "cuda"
 KERNEL_DTYPES = ["float32", "float16"] + ["bfloat16"] * (not device.INTERPRETED)

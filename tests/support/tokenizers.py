@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from llmc.convert.tokenizer import export_tokenizer
-from llmc.runtime.tokenizer import load_tokenizer
+from llmc.text.tokenizer import load_tokenizer
 from tests.support.checkpoints import SMOLLM2
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dogs", "hello", "world", "café", "user"]

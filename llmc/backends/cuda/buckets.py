@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llmc.core.batch import Batch
-from llmc.core.manifest import Manifest
+from llmc.format.batch import Batch
+from llmc.format.manifest import Manifest
 
 # Beyond this a step keeps the GPU busy for longer than the host takes to launch it.
 MAX_CAPTURED_TOKENS = 1024

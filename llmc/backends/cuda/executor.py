@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from llmc.backends.adapters import slot_contents
-from llmc.backends.cuda.arena import sized
+from llmc.backends.arena import sized
 from llmc.backends.cuda.buckets import DEFAULT_SEQUENCES, DEFAULT_TOKENS, Shape, captured_shapes, choose, largest_shape
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.model import Model, load_model
@@ -20,12 +19,13 @@ from llmc.backends.cuda.tuning import fastest
 from llmc.backends.cuda.upload import Layout, Uploader
 from llmc.backends.executor import Limits, pool_blocks, room_for_cache
 from llmc.backends.peers import ALONE, Peers
-from llmc.core.batch import Batch, StepOutput, empty_batch
-from llmc.core.graph import cache_bytes_per_token, computed_taps, received_tap
-from llmc.core.graph_files import GRAPH_FILE, load_graph
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
-from llmc.core.progress import progress
+from llmc.base.progress import progress
+from llmc.format.batch import Batch, StepOutput, empty_batch
+from llmc.format.graph import cache_bytes_per_token, computed_taps, received_tap
+from llmc.format.graph_files import GRAPH_FILE, load_graph
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
+from llmc.lora.slots import slot_contents
 from llmc.ops.device import TORCH_DTYPES
 
 _DEPTH = 2

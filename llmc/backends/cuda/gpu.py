@@ -8,10 +8,10 @@ import torch
 
 from llmc.backends.executor import out_of_memory
 from llmc.backends.peers import ALONE, Peers
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import Manifest
-from llmc.core.memory import free_host_bytes
-from llmc.core.options import LoadOptions
+from llmc.base.errors import LlmcError
+from llmc.base.memory import free_host_bytes
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 from llmc.ops.device import INTERPRETED
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from llmc.backends.cuda.fusion import fold_into_products, use_fp8_products
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.weights import load_weights
-from llmc.core.graph import expose_taps
-from llmc.core.graph_files import load_graph
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
+from llmc.backends.fusion import fold_into_products, use_fp8_products
+from llmc.format.graph import expose_taps
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 from llmc.ops import device
 
 

@@ -6,8 +6,8 @@ from functools import cache, partial
 import onnx_ir as ir
 import torch
 
-from llmc.backends.cuda.arena import Arena, sized
-from llmc.core.graph import inputs
+from llmc.backends.arena import Arena, sized
+from llmc.format.graph import inputs
 from llmc.ops import Split, op_of
 from llmc.ops.device import TORCH_DTYPES, carve
 

@@ -8,7 +8,7 @@ import triton
 
 from llmc.backends.cuda import sampling_kernels as kernels
 from llmc.backends.cuda.gpu import Gpu
-from llmc.core.batch import Batch, StepOutput
+from llmc.format.batch import Batch, StepOutput
 from llmc.ops import device
 
 

@@ -1,6 +1,6 @@
 """Sampling on the device, without a sort: find each row's cut-off, then the best logit plus Gumbel noise.
 
-`settings` is core.batch.SAMPLING, seen as eight int32 words a row.
+`settings` is format.batch.SAMPLING, seen as eight int32 words a row.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from llmc.backends.cuda.gpu import Gpu
-from llmc.core.cache import recall, remember
+from llmc.base.disk_cache import recall, remember
 
 _REPEATS = 10
 Run = TypeVar("Run", bound=Callable[[], None])

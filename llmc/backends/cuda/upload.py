@@ -7,7 +7,7 @@ import torch
 
 from llmc.backends.cuda.buckets import Shape
 from llmc.backends.cuda.gpu import Gpu
-from llmc.core.batch import BATCH_INPUTS, SAMPLING, Batch
+from llmc.format.batch import BATCH_INPUTS, SAMPLING, Batch
 
 _SAMPLING_WORDS = SAMPLING.itemsize // 4
 _PADDING = {"adapters": -1, "logit_adapters": -1, "feedback": -1}

@@ -7,8 +7,8 @@ import onnx_ir as ir
 import torch
 
 from llmc.backends.cuda.gpu import Gpu
-from llmc.core.graph_files import WEIGHTS_FILE
-from llmc.core.progress import progress
+from llmc.base.progress import progress
+from llmc.format.graph_files import WEIGHTS_FILE
 from llmc.ops.device import TORCH_DTYPES, carve
 
 _PIECE_BYTES = 32 << 20

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from llmc.backends.adapters import slot_contents
 from llmc.backends.executor import Limits, out_of_memory, pool_blocks
 from llmc.backends.onnxruntime.grouping import Costs, divide
 from llmc.backends.onnxruntime.program import Program
 from llmc.backends.onnxruntime.sampling import sample
 from llmc.backends.peers import ALONE, Peers
-from llmc.core.batch import Batch, StepOutput, empty_batch, step_sizes
-from llmc.core.errors import LlmcError
-from llmc.core.graph import cache_bytes_per_token, computed_taps, expose_taps, received_tap
-from llmc.core.graph_files import load_graph, weight_bytes
-from llmc.core.manifest import Manifest
-from llmc.core.memory import free_host_bytes
-from llmc.core.options import LoadOptions
-from llmc.core.weights import Array
+from llmc.base.errors import LlmcError
+from llmc.base.memory import free_host_bytes
+from llmc.format.batch import Batch, StepOutput, empty_batch, step_sizes
+from llmc.format.graph import cache_bytes_per_token, computed_taps, expose_taps, received_tap
+from llmc.format.graph_files import load_graph, weight_bytes
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
+from llmc.lora.slots import slot_contents
 from llmc.ops import Spec
+from llmc.weights.recipes import Array
 
 # ONNX Runtime cannot say how much of a GPU is free, so there the pool's default is fixed.
 _GPU_CACHE_BYTES = 4 << 30

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.batch import BATCH_INPUTS, Batch
-from llmc.core.graph import cache_bytes_per_token
-from llmc.core.graph_files import weight_bytes
-from llmc.core.weights import Array
+from llmc.format.batch import BATCH_INPUTS, Batch
+from llmc.format.graph import cache_bytes_per_token
+from llmc.format.graph_files import weight_bytes
 from llmc.ops import Attention, PagedAttention, op_of
+from llmc.weights.recipes import Array
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from llmc.backends.onnxruntime.session import Session
 from llmc.backends.partition import Piece, partition
 from llmc.backends.peers import Peers
-from llmc.core.graph import inputs
-from llmc.core.options import LoadOptions
-from llmc.core.weights import Array
+from llmc.format.graph import inputs
+from llmc.format.options import LoadOptions
 from llmc.ops import Collective, op_of
+from llmc.weights.recipes import Array
 
 Step = Callable[[Mapping[str, Array], Mapping[str, int]], dict[str, Array]]
 

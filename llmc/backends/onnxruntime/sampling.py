@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from llmc.core.batch import StepOutput
-from llmc.core.weights import Array
+from llmc.format.batch import StepOutput
+from llmc.weights.recipes import Array
 
 
 def sample(logits: Array, sampling: Array, edits: Array) -> StepOutput:

@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from llmc.core.errors import LlmcError
-from llmc.core.graph import caches
-from llmc.core.graph_files import as_model
-from llmc.core.options import LoadOptions
-from llmc.core.weights import Array
+from llmc.base.errors import LlmcError
+from llmc.format.graph import caches
+from llmc.format.graph_files import as_model
+from llmc.format.options import LoadOptions
 from llmc.ops import Spec
 from llmc.ops.lowering import lower
+from llmc.weights.recipes import Array
 
 _CUDA = "CUDAExecutionProvider"
 

@@ -10,10 +10,10 @@ import numpy as np
 from llmc.backends.executor import Limits
 from llmc.backends.parallel.launch import Seat, start_worker, torchrun_seat
 from llmc.backends.parallel.placement import place
-from llmc.core.batch import Batch, StepOutput
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
+from llmc.base.errors import LlmcError
+from llmc.format.batch import Batch, StepOutput
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 
 
 def open_ranks(folder: Path, manifest: Manifest, options: LoadOptions) -> "ParallelExecutor":

@@ -12,9 +12,9 @@ from llmc.backends.parallel.launch import Seat
 from llmc.backends.parallel.link import PATIENCE
 from llmc.backends.parallel.placement import Placement
 from llmc.backends.peers import Peers
-from llmc.core.manifest import Manifest
-from llmc.core.weights import Array
+from llmc.format.manifest import Manifest
 from llmc.ops import Collective
+from llmc.weights.recipes import Array
 
 T = TypeVar("T")
 

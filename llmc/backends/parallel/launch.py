@@ -10,9 +10,9 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import Manifest
-from llmc.core.processes import find_python
+from llmc.base.errors import LlmcError
+from llmc.base.processes import find_python
+from llmc.format.manifest import Manifest
 
 LOOPBACK = "127.0.0.1"
 

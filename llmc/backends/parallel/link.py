@@ -11,7 +11,7 @@ import torch.distributed as distributed
 
 from llmc.backends.parallel.launch import LOOPBACK, Seat, loopback_interface
 from llmc.backends.parallel.messages import Message, decode
-from llmc.core.weights import Array
+from llmc.weights.recipes import Array
 
 PATIENCE = timedelta(minutes=30)  # for machines to arrive, and for the slowest rank to load
 _CONNECTING = timedelta(seconds=60)

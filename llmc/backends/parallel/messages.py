@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from llmc.core.batch import EDIT, SAMPLING
-from llmc.core.weights import Array
+from llmc.format.batch import EDIT, SAMPLING
+from llmc.weights.recipes import Array
 
 Message = dict[str, Any]
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmc.backends.parallel.launch import Seat
-from llmc.core.errors import LlmcError
-from llmc.core.extras import require
-from llmc.core.graph import layouts
-from llmc.core.graph_files import load_graph
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
+from llmc.base.errors import LlmcError
+from llmc.base.extras import require
+from llmc.format.graph import layouts
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 
 SHARE_GPU = "LLMC_SHARE_GPU"  # for trying a layout on one GPU, which NCCL refuses: the ranks then use gloo
 

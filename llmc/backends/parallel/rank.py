@@ -16,10 +16,10 @@ from llmc.backends.parallel.launch import Seat
 from llmc.backends.parallel.link import Link, open_store
 from llmc.backends.parallel.messages import Message, encode
 from llmc.backends.parallel.placement import place
-from llmc.core.batch import Batch
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import read_manifest, verify_files
-from llmc.core.options import LoadOptions
+from llmc.base.errors import LlmcError
+from llmc.format.batch import Batch
+from llmc.format.manifest import read_manifest, verify_files
+from llmc.format.options import LoadOptions
 
 Answer = Callable[[], Message]
 

@@ -16,9 +16,9 @@ from subprocess import Popen, TimeoutExpired
 from llmc.backends.parallel.launch import LOOPBACK, Seat, start_worker
 from llmc.backends.parallel.link import PATIENCE, Link, arrival, host_store, open_store
 from llmc.backends.parallel.messages import Message, encode
-from llmc.core.errors import LlmcError
-from llmc.core.processes import Watchdog
-from llmc.core.weights import Array
+from llmc.base.errors import LlmcError
+from llmc.base.processes import Watchdog
+from llmc.weights.recipes import Array
 
 SILENT_SECONDS = 30.0  # workers speak every second, so this means a frozen process or a machine that has gone
 _TICK = 0.1

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from llmc.backends.tensorrt.compile import compile_engines
 from llmc.backends.tensorrt.library import choose_library
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 
 if TYPE_CHECKING:
     from llmc.backends.cuda.gpu import Gpu

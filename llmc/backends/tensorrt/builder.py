@@ -8,9 +8,9 @@ from typing import Any
 import onnx_ir as ir
 
 from llmc.backends.tensorrt.library import Library
-from llmc.core.cache import recall, remember
-from llmc.core.errors import LlmcError
-from llmc.core.progress import progress_bars
+from llmc.base.disk_cache import recall, remember
+from llmc.base.errors import LlmcError
+from llmc.base.progress import progress_bars
 from llmc.ops import Spec
 
 # For each symbolic size: the least, the one to tune for, and the most.

@@ -8,8 +8,8 @@ from llmc.backends.tensorrt.builder import Profile, build_engine
 from llmc.backends.tensorrt.cut import Host, cut
 from llmc.backends.tensorrt.library import choose_library, gpu_names
 from llmc.backends.tensorrt.steps import DECODE_ROWS
-from llmc.core.errors import warn
-from llmc.core.manifest import Manifest
+from llmc.base.errors import warn
+from llmc.format.manifest import Manifest
 from llmc.plugins_trt.plugin import register_with
 
 # Engines size their scratch memory for the largest step, so these are the executor's defaults and no more.

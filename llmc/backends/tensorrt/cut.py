@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from llmc.backends.partition import Piece, partition
 from llmc.backends.tensorrt.steps import Binding, Contiguous, put_engine, save_steps
-from llmc.core.graph import DOMAIN, expose_taps, inputs, prune
-from llmc.core.graph_files import as_model, load_graph
-from llmc.core.manifest import Manifest
+from llmc.format.graph import DOMAIN, expose_taps, inputs, prune
+from llmc.format.graph_files import as_model, load_graph
+from llmc.format.manifest import Manifest
 from llmc.ops import Activation, Add, AddNorm, Attention, Linear, Lora, Norm, PagedAttention, Spec, Split, op_of
 from llmc.ops.linear.explicit import SIGN_BITS
 from llmc.ops.lowering import lower

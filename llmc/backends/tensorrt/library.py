@@ -11,9 +11,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from llmc.core.errors import LlmcError
-from llmc.core.manifest import Manifest
-from llmc.core.options import check_choice
+from llmc.base.checks import check_choice
+from llmc.base.errors import LlmcError
+from llmc.format.manifest import Manifest
 
 # By the name of llmc's extra, in order of preference: the module, and the oldest version that will do.
 # Before 10.11 a tensor holds under 2**31 elements, which one layer's cache can exceed.

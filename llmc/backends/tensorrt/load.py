@@ -15,13 +15,13 @@ from llmc.backends.tensorrt.library import matching_library, visible_gpu
 from llmc.backends.tensorrt.proof import disagreement, trial
 from llmc.backends.tensorrt.runner import EngineRunner
 from llmc.backends.tensorrt.steps import Runner, load_steps, sign_bits
-from llmc.core.cache import recall, remember
-from llmc.core.errors import LlmcError
-from llmc.core.graph import expose_taps
-from llmc.core.graph_files import load_graph
-from llmc.core.manifest import Manifest
-from llmc.core.options import LoadOptions
-from llmc.core.version import VERSION
+from llmc.base.disk_cache import recall, remember
+from llmc.base.errors import LlmcError
+from llmc.base.version import VERSION
+from llmc.format.graph import expose_taps
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
 from llmc.plugins_trt.plugin import register_with
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from llmc.backends.cuda.arena import sized
+from llmc.backends.arena import sized
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.program import Program, Step
 from llmc.backends.tensorrt.steps import DECODE_ROWS
-from llmc.core.batch import BATCH_INPUTS, empty_batch
-from llmc.core.graph import caches
-from llmc.core.manifest import Manifest
+from llmc.format.batch import BATCH_INPUTS, empty_batch
+from llmc.format.graph import caches
+from llmc.format.manifest import Manifest
 from llmc.ops import Collective, Op, op_of
 from llmc.ops.device import TORCH_DTYPES
 

@@ -9,7 +9,7 @@ import torch
 
 from llmc.backends.tensorrt.library import Library
 from llmc.backends.tensorrt.steps import profile_for
-from llmc.core.cache import recall, remember
+from llmc.base.disk_cache import recall, remember
 from llmc.plugins_trt.pointers import on_stream, tensor_at
 
 Tensors = Mapping[str, torch.Tensor]

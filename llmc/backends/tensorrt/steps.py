@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import onnx_ir as ir
 
-from llmc.core.graph import DOMAIN, expose_taps, replace
-from llmc.core.graph_files import as_model
+from llmc.format.graph import DOMAIN, expose_taps, replace
+from llmc.format.graph_files import as_model
 from llmc.ops import Op, Spec
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from llmc.convert.quantized.fp8 import Fp8Checkpoint
 from llmc.convert.quantized.packed import AwqCheckpoint, GptqCheckpoint
 from llmc.convert.quantized.scheme import read_scheme
 from llmc.convert.quantized.shapes import QuantizedShapes
-from llmc.core.weights import Weight
 from llmc.graphs.config import Config
 from llmc.graphs.source import ShapesOnly
+from llmc.weights.recipes import Weight
 
 _READERS = {"gptq": GptqCheckpoint, "awq": AwqCheckpoint, "fp8": Fp8Checkpoint}
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from llmc.base.errors import LlmcError
 from llmc.convert.checkpoint import Checkpoint
 from llmc.convert.quantized.scheme import Scheme
-from llmc.core.errors import LlmcError
-from llmc.core.matrix import Matrix
-from llmc.core.weights import FLOAT8, Array, Weight
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import FLOAT8, Array, Weight
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are factors, despite the second's name
 _INPUT_SCALES = ("input_scale", "activation_scale")

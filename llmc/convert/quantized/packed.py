@@ -6,11 +6,11 @@ from functools import lru_cache
 
 import numpy as np
 
+from llmc.base.errors import LlmcError, some, warn
 from llmc.convert.checkpoint import Checkpoint
 from llmc.convert.quantized.scheme import Scheme
-from llmc.core.errors import LlmcError, some, warn
-from llmc.core.matrix import Matrix, unpack_nibbles
-from llmc.core.weights import Array, Weight
+from llmc.weights.matrix import Matrix, unpack_nibbles
+from llmc.weights.recipes import Array, Weight
 
 _UINT8 = np.dtype(np.uint8)
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight neighbouring outputs lies in their word

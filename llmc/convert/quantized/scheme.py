@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmc.core.errors import LlmcError
-from llmc.core.files import read_json
+from llmc.base.errors import LlmcError
+from llmc.base.files import read_json
 from llmc.graphs.config import Config
 
 

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from llmc.convert.quantized.scheme import Scheme
-from llmc.core.matrix import Matrix
-from llmc.core.weights import FLOAT8, Weight
 from llmc.graphs.source import ShapesOnly
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import FLOAT8, Weight
 
 
 class QuantizedShapes(ShapesOnly):

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from llmc.core.adapter import Adapter
-from llmc.core.errors import LlmcError
-from llmc.core.graph import mark_layouts
-from llmc.core.options import BuildOptions
+from llmc.base.errors import LlmcError
+from llmc.format.graph import mark_layouts
+from llmc.format.options import BuildOptions
 from llmc.graphs.passes.adapter_slots import add_adapter_slots
 from llmc.graphs.passes.fuse import fuse
 from llmc.graphs.passes.merge_adapter import merge_adapter
@@ -16,6 +15,7 @@ from llmc.graphs.passes.quantize import quantize
 from llmc.graphs.passes.quantize_cache import quantize_cache
 from llmc.graphs.passes.shard import obstacle, shard
 from llmc.graphs.passes.stages import balance, cut_points, cut_stages
+from llmc.lora.adapter import Adapter
 
 
 def transform_model(

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from llmc.core import graph as graphs
-from llmc.core.adapter import Adapter, short
-from llmc.core.adapter_sites import Site, Slots
-from llmc.core.graph import batch_input, constant, graph_input, inputs
-from llmc.core.options import BuildOptions
-from llmc.core.weights import Array, Weight
+from llmc.format import graph as graphs
+from llmc.format.graph import batch_input, constant, graph_input, inputs
+from llmc.format.options import BuildOptions
 from llmc.graphs.passes.merge_adapter import UNMERGED
 from llmc.graphs.projection import Projection, projections
+from llmc.lora.adapter import Adapter, short
+from llmc.lora.sites import Site, Slots
 from llmc.ops import Embed, Lora, Spec, op_of
+from llmc.weights.recipes import Array, Weight
 
 # For each kind of row, the input that gives its slot.
 _ADAPTERS = {"tokens": "adapters", "logit_count": "logit_adapters", "hidden_count": "hidden_adapters"}

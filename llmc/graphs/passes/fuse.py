@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from llmc.core.graph import inputs, prune, replace
+from llmc.format.graph import inputs, prune, replace
 from llmc.ops import AddNorm, Norm, op_of
 
 

@@ -7,12 +7,12 @@ from functools import lru_cache
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.adapter import Adapter, Factors, short
-from llmc.core.graph import prune
-from llmc.core.matrix import Matrix
-from llmc.core.options import BuildOptions
-from llmc.core.weights import Array, Weight, cast
+from llmc.format.graph import prune
+from llmc.format.options import BuildOptions
 from llmc.graphs.projection import projections, reproject
+from llmc.lora.adapter import Adapter, Factors, short
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import Array, Weight, cast
 
 UNMERGED = "unmerged_modules"
 

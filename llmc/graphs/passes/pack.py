@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
-from llmc.core.graph import inputs, prune, replace
-from llmc.core.matrix import join
-from llmc.core.weights import concat
+from llmc.format.graph import inputs, prune, replace
 from llmc.graphs.projection import Projection, projections
 from llmc.ops import Split
+from llmc.weights.matrix import join
+from llmc.weights.recipes import concat
 
 
 def pack(graph: ir.Graph) -> None:

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from llmc.core.errors import LlmcError, warn
-from llmc.core.graph import prune
-from llmc.core.matrix import BITS, Matrix
-from llmc.core.options import BuildOptions
-from llmc.core.rounding import rounded
-from llmc.core.weights import DTYPES
+from llmc.base.errors import LlmcError, warn
+from llmc.format.graph import prune
+from llmc.format.options import BuildOptions
 from llmc.graphs.projection import Projection, projections, reproject
+from llmc.weights.matrix import BITS, Matrix
+from llmc.weights.recipes import DTYPES
+from llmc.weights.rounding import rounded
 
 # An output head below this share of the weights costs too little time to be worth its error.
 LARGE_HEAD = 0.05

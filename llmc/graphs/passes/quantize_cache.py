@@ -4,8 +4,8 @@ from dataclasses import replace as changed
 
 import onnx_ir as ir
 
-from llmc.core.errors import LlmcError, some, warn
-from llmc.core.graph import caches, inputs, prune, replace
+from llmc.base.errors import LlmcError, some, warn
+from llmc.format.graph import caches, inputs, prune, replace
 from llmc.ops import PagedAttention, op_of
 
 

@@ -7,11 +7,11 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from llmc.core.graph import inputs, prune, replace
-from llmc.core.matrix import BITS
-from llmc.core.weights import Weight
+from llmc.format.graph import inputs, prune, replace
 from llmc.graphs.projection import Projection, projections
 from llmc.ops import Attention, Collective, Embed, PagedAttention, Spec, op_of
+from llmc.weights.matrix import BITS
+from llmc.weights.recipes import Weight
 
 # A quantisation group may be cut into groups that repeat its scale. Below this size the scales cost too much.
 _SMALLEST_GROUP = 32

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from llmc.core.graph import graph_input, inputs, prune, tap_names
+from llmc.format.graph import graph_input, inputs, prune, tap_names
 from llmc.ops import Spec
 
 

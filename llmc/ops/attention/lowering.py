@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType, Shape, Value
 
-from llmc.core.graph import width
-from llmc.core.weights import FLOAT8, FLOAT8_MAX, Array
+from llmc.format.graph import width
 from llmc.ops.base import Spec
 from llmc.ops.lowering import Lowering
+from llmc.weights.recipes import FLOAT8, FLOAT8_MAX, Array
 
 if TYPE_CHECKING:
     from llmc.ops.attention import Attention, PagedAttention

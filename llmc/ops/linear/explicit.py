@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from onnx_ir import DataType, Shape, Value
 
-from llmc.core.graph import width
-from llmc.core.matrix import BITS
-from llmc.core.weights import FLOAT8_MAX
+from llmc.format.graph import width
 from llmc.ops.base import Spec
 from llmc.ops.lowering import Lowering
+from llmc.weights.matrix import BITS
+from llmc.weights.recipes import FLOAT8_MAX
 
 if TYPE_CHECKING:
     from llmc.ops.linear import Linear

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmc.core.matrix import BITS
+from llmc.weights.matrix import BITS
 
 
 def stored_columns(format: str, data: Tensor) -> int:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from onnx_ir import DataType, Value
 
-from llmc.core.graph import width
-from llmc.core.matrix import BITS
+from llmc.format.graph import width
 from llmc.ops.base import Spec
 from llmc.ops.linear.explicit import explicit_product
 from llmc.ops.lowering import Lowering
+from llmc.weights.matrix import BITS
 
 if TYPE_CHECKING:
     from llmc.ops.linear import Linear

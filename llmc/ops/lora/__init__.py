@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from onnx_ir import DataType, Value
 
-from llmc.core.graph import width
+from llmc.format.graph import width
 from llmc.ops.base import Op, Spec
 from llmc.ops.lowering import Lowering
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from onnx_ir import DataType, Value
 
-from llmc.core.graph import width
+from llmc.format.graph import width
 from llmc.ops.base import Op, Spec
 from llmc.ops.fp8 import row_outputs
 from llmc.ops.lowering import Lowering

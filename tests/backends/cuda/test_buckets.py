@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llmc.backends.cuda.buckets import Shape, captured_shapes, choose
-from llmc.core.batch import empty_batch
+from llmc.format.batch import empty_batch
 
 SHAPES = captured_shapes(8192, 1024, generates=True)
 

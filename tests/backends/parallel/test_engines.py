@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import llmc
-from llmc.core.options import LoadOptions
+from llmc.format.options import LoadOptions
 from llmc.runtime.runtime import Runtime
 from tests.backends.tensorrt.stand_in import recut
 from tests.support import reference

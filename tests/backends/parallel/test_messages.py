@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from llmc.backends.parallel.messages import decode, encode
-from llmc.core.batch import EDIT, empty_batch
+from llmc.format.batch import EDIT, empty_batch
 
 
 def test_arrays_of_every_kind_come_back_as_they_were():

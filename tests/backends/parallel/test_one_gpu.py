@@ -6,8 +6,8 @@ import torch.distributed as distributed
 
 import llmc
 from llmc.backends.cuda.gpu import Gpu
-from llmc.core.manifest import read_manifest
-from llmc.core.options import LoadOptions
+from llmc.format.manifest import read_manifest
+from llmc.format.options import LoadOptions
 from llmc.ops import Collective
 from tests.support import reference
 from tests.support.checkpoints import random_prompts

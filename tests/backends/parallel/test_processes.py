@@ -19,8 +19,8 @@ import torch
 import llmc
 from llmc.backends.parallel.launch import Seat
 from llmc.backends.parallel.placement import place
-from llmc.core.manifest import read_manifest
-from llmc.core.options import LoadOptions
+from llmc.format.manifest import read_manifest
+from llmc.format.options import LoadOptions
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
 from tests.support.oracles import TOLERANCE

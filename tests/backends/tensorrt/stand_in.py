@@ -16,7 +16,7 @@ from llmc.backends.tensorrt import load
 from llmc.backends.tensorrt.compile import MAX_SEQUENCES, MAX_TOKENS, profiles
 from llmc.backends.tensorrt.cut import Host, cut
 from llmc.backends.tensorrt.steps import profile_for
-from llmc.core.manifest import read_manifest, write_manifest
+from llmc.format.manifest import read_manifest, write_manifest
 from llmc.plugins_trt.schema import ONNX_DOMAIN
 from tests.plugins_trt.hosting import from_node, prepared
 

@@ -15,13 +15,13 @@ import llmc
 from llmc.backends.tensorrt import builder, library
 from llmc.backends.tensorrt.compile import profiles
 from llmc.backends.tensorrt.steps import STEPS_FILE
-from llmc.core.errors import LlmcWarning
-from llmc.core.manifest import read_manifest
+from llmc.base.errors import LlmcWarning
+from llmc.format.manifest import read_manifest
 from tests.backends.tensorrt.stand_in import recut
 from tests.support.checkpoints import CONFIGS, FIVE, write_checkpoint
 from tests.support.commands import llmc as run
 
-pytestmark = pytest.mark.filterwarnings("ignore::llmc.core.errors.LlmcWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::llmc.base.errors.LlmcWarning")
 RTX = library.installed("tensorrt-rtx")
 
 

@@ -7,12 +7,12 @@ import torch
 
 from llmc.backends.tensorrt.builder import build_engine
 from llmc.backends.tensorrt.library import installed
-from llmc.core.graph import new_graph
-from llmc.core.graph_files import as_model
-from llmc.core.weights import FLOAT8
+from llmc.format.graph import new_graph
+from llmc.format.graph_files import as_model
 from llmc.ops import Linear
 from llmc.ops.linear.explicit import SIGN_BITS
 from llmc.ops.lowering import lower
+from llmc.weights.recipes import FLOAT8
 from tests.backends.tensorrt.stand_in import StandIn
 from tests.ops.cases import CASES, matrix, noise
 from tests.ops.formulas import linear

@@ -11,7 +11,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.commands import llmc as run
 from tests.support.oracles import FIVE, TOLERANCE, assert_matches, oracle
 
-pytestmark = [pytest.mark.tensorrt, pytest.mark.filterwarnings("ignore::llmc.core.errors.LlmcWarning")]
+pytestmark = [pytest.mark.tensorrt, pytest.mark.filterwarnings("ignore::llmc.base.errors.LlmcWarning")]
 
 
 @pytest.mark.parametrize("name", [*FIVE, "llama", "qwen3", "gemma2", "llama-gptq", "llama-awq", "llama-fp8"])

@@ -8,8 +8,8 @@ from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.peers import ALONE
 from llmc.backends.tensorrt import load_model, proof
 from llmc.backends.tensorrt.steps import profile_for
-from llmc.core.manifest import read_manifest
-from llmc.core.options import LoadOptions
+from llmc.format.manifest import read_manifest
+from llmc.format.options import LoadOptions
 from tests.backends.tensorrt.stand_in import StandIn, recut, stand_in
 from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged
@@ -17,7 +17,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.commands import llmc as run
 from tests.support.oracles import FIVE, TOLERANCE, assert_matches, oracle
 
-pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::llmc.core.errors.LlmcWarning")]
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore::llmc.base.errors.LlmcWarning")]
 (PROMPT,) = random_prompts(21)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import llmc
-from llmc.core.graph_files import load_graph
-from llmc.core.manifest import read_manifest
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import read_manifest
 from tests.support import reference
 from tests.support.checkpoints import random_prompts
 from tests.support.quantized import FP8_ARGUMENTS, compressed_tensors, divergence, fp8, in_layers

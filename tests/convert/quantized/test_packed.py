@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import llmc
+from llmc.base.errors import LlmcWarning
 from llmc.convert.quantized import open_checkpoint
-from llmc.core.errors import LlmcWarning
-from llmc.core.manifest import read_manifest
-from llmc.core.weights import Weight
+from llmc.format.manifest import read_manifest
 from llmc.graphs.config import Config
+from llmc.weights.recipes import Weight
 from tests.support.checkpoints import CONFIGS, random_prompts
 from tests.support.oracles import assert_matches, oracle
 from tests.support.quantized import awq, gptq, in_layers

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import llmc
-from llmc.backends.adapters import slot_contents
-from llmc.backends.cuda.fusion import fold_into_products
-from llmc.core.graph_files import GRAPH_FILE, load_graph
-from llmc.core.tensor_files import open_tensors
+from llmc.backends.fusion import fold_into_products
+from llmc.format.graph_files import GRAPH_FILE, load_graph
+from llmc.lora.slots import slot_contents
+from llmc.weights.tensor_files import open_tensors
 from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged
 from tests.support.checkpoints import CONFIGS, FIVE, random_prompts, write_checkpoint

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import llmc
-from llmc.core.errors import LlmcWarning
-from llmc.core.graph_files import load_graph
-from llmc.core.manifest import read_manifest
+from llmc.base.errors import LlmcWarning
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import read_manifest
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.quantized import FLOAT8, divergence, fp8, gptq

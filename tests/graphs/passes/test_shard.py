@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import llmc
-from llmc.core.graph import caches
-from llmc.core.graph_files import load_graph, weight_bytes
+from llmc.format.graph import caches
+from llmc.format.graph_files import load_graph, weight_bytes
 from llmc.ops import op_of
 from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged

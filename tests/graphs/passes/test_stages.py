@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llmc
-from llmc.core.graph import caches
-from llmc.core.graph_files import load_graph
+from llmc.format.graph import caches
+from llmc.format.graph_files import load_graph
 from llmc.graphs.passes.stages import divide
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint

@@ -1,0 +1,84 @@
+"""Rewrites made at load, for the GPU at hand. They match ops, so every architecture gets them."""
+
+from dataclasses import replace as changed
+
+import onnx_ir as ir
+
+from llmc.format.graph import inputs, prune, replace, sole_consumer, width
+from llmc.ops import Activation, Add, AddNorm, Linear, Norm, Split, op_of
+from llmc.ops.linear.fused import FusedLinear, ScaledLinear
+
+
+def fold_into_products(graph: ir.Graph) -> None:
+    """For decoding a few tokens: each product takes in the norm before it and the activation or sum after it.
+
+    Every token is then a logit row, in order, and no hidden state is wanted.
+    """
+    for value in [value for value in graph.outputs if value.name in ("hidden", "scores")]:
+        graph.outputs.remove(value)
+    for node in list(graph):
+        op = op_of(node)
+        if node.op_type == "Pool":
+            node.outputs[0].replace_all_uses_with(inputs(node)[0])
+        elif isinstance(op, AddNorm) and isinstance(_sole_producer(inputs(node)[0]), Linear):
+            x, residual, *weights = inputs(node)
+            total = Add()(residual, x, before=node)
+            replace(node.outputs, [Norm(op.kind, op.eps)(total, *weights, before=node), total])
+    prune(graph)
+    for node in list(graph):
+        if isinstance(op := op_of(node), Linear):
+            _fold(node, FusedLinear(op.format))
+    prune(graph)
+
+
+def _sole_producer(value: ir.Value) -> object:
+    """The op that makes a value which only one node reads."""
+    node = value.producer()
+    return op_of(node) if node is not None and sole_consumer(value) is not None else None
+
+
+def _is_whole_norm(node: ir.Node) -> bool:
+    return node.op_type == "Norm" and width(inputs(node)[0]) == width(inputs(node)[1])
+
+
+def _fold(linear: ir.Node, op: FusedLinear) -> None:
+    x, weights = inputs(linear)[0], [*linear.inputs[1:], None, None, None, None][:5]
+    norm_weights: list[ir.Value | None] = [None, None]
+    norm, source = _sole_producer(x), x.producer()
+    if isinstance(norm, Norm) and source is not None and _is_whole_norm(source):
+        x, norm_weights = inputs(source)[0], [*source.inputs[1:], None][:2]
+        op = changed(op, norm=norm.kind, eps=norm.eps)
+
+    last, residual = linear, None
+    after = sole_consumer(linear.outputs[0])
+    if after is not None and isinstance(op_of(after), Split):
+        gating = sole_consumer(after.outputs[0])
+        if gating is not None and gating.op_type == "Activation" and inputs(gating) == list(after.outputs):
+            after, op = gating, changed(op, gated=1)
+    if after is not None:
+        function = op_of(after)
+        if isinstance(function, Activation) and len(after.inputs) == 1 + op.gated:
+            last, op = after, changed(op, function=function.function, cap=function.cap)
+        elif isinstance(function, Add):
+            last, (residual,) = after, [value for value in inputs(after) if value is not linear.outputs[0]]
+    replace(last.outputs, [op(x, *weights, *norm_weights, residual, before=last)])
+
+
+def use_fp8_products(graph: ir.Graph) -> None:
+    """Move FP8 matrices onto tensor cores. The norm or activation before each rounds its input on the way."""
+    for node in list(graph):
+        op = op_of(node)
+        if not (isinstance(op, Linear) and op.format == "fp8" and op.round_input):
+            continue
+        x = inputs(node)[0]
+        if width(x) % 16 or width(node.outputs[0]) % 16:
+            continue
+        maker, source = _sole_producer(x), x.producer()
+        if source is not None and (isinstance(maker, AddNorm | Activation) or (maker and _is_whole_norm(source))):
+            rounded = changed(op_of(source), fp8=1).node(*source.inputs, before=source).outputs  # type: ignore[call-arg]
+            replace(source.outputs[1:], rounded[2:])
+        else:
+            rounded = Activation("identity", fp8=1).node(x, before=node).outputs
+        assert x.dtype is not None
+        replace(node.outputs, [ScaledLinear(int(x.dtype))(*rounded[:2], *node.inputs[1:], before=node)])
+    prune(graph)

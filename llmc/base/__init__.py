@@ -1,0 +1,1 @@
+"""Errors, progress, files, staging and processes. Nothing here knows of models."""

@@ -1,0 +1,109 @@
+"""What the runtime hands a backend for one step, and what it gets back. Tokens are flat and unpadded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from llmc.weights.recipes import Array
+
+# The graph's int32 inputs, each a field of Batch, with their symbolic shapes.
+BATCH_INPUTS = {
+    "token_ids": ("tokens",),
+    "positions": ("tokens",),
+    "slots": ("tokens",),
+    "adapters": ("tokens",),
+    "query_starts": ("sequence_edges",),
+    "context_lens": ("sequences",),
+    "logit_rows": ("logit_count",),
+    "logit_adapters": ("logit_count",),
+    "hidden_rows": ("hidden_count",),
+    "hidden_adapters": ("hidden_count",),
+    "block_table": ("sequences", "table_width"),
+}
+
+# One row per sampled token. A token's noise is a function of `seed` and `position` alone.
+SAMPLING = np.dtype(
+    [
+        ("seed", "<i8"),
+        ("position", "<i4"),
+        ("top_k", "<i4"),
+        ("temperature", "<f4"),
+        ("top_p", "<f4"),
+        ("min_p", "<f4"),
+        ("top_logprobs", "<i4"),  # -1 where none are wanted
+    ]
+)
+
+# A change to one logit before sampling: divided by `repetition` if positive and multiplied if not,
+# then moved by `offset`. No logit is named twice.
+EDIT = np.dtype([("row", "<i4"), ("token", "<i4"), ("repetition", "<f4"), ("offset", "<f4")])
+
+
+def step_sizes(feeds: Mapping[str, Array]) -> dict[str, int]:
+    """The symbolic sizes that a graph's outputs may have, from its inputs."""
+    return {
+        "tokens": len(feeds["token_ids"]),
+        "logit_count": len(feeds["logit_rows"]),
+        "hidden_count": len(feeds["hidden_rows"]),
+    }
+
+
+@dataclass
+class Batch:
+    token_ids: Array  # a negative id -n stands for row n - 1 of `embeds`
+    positions: Array
+    slots: Array  # block * block_size + offset, where each token's key and value go
+    adapters: Array  # each token's adapter slot, or -1
+    query_starts: Array  # sequence s is tokens query_starts[s] to query_starts[s + 1]
+    context_lens: Array  # cached tokens and new ones together
+    block_table: Array  # padded with block 0, which no sequence owns
+    logit_rows: Array  # the first len(sampling) of these are sampled
+    hidden_rows: Array
+    hidden_starts: Array  # where each run of hidden_rows begins; a run is summed into one output row
+    sampling: Array
+    edits: Array
+    embeds: Array | None = None  # float32 [n, hidden]
+    feedback: Array | None = None  # per token, the last step's sampled row that replaces it, or -1
+    keep_logits: bool = False
+
+    @property
+    def logit_adapters(self) -> Array:
+        return self.adapters[self.logit_rows]
+
+    @property
+    def hidden_adapters(self) -> Array:
+        return self.adapters[self.hidden_rows]
+
+
+def empty_batch() -> Batch:
+    """A batch of no sequences, which a backend pads to warm itself up."""
+    none = np.zeros(0, np.int32)
+    return Batch(
+        token_ids=none,
+        positions=none,
+        slots=none,
+        adapters=none,
+        query_starts=np.zeros(1, np.int32),
+        context_lens=none,
+        block_table=none.reshape(0, 0),
+        logit_rows=none,
+        hidden_rows=none,
+        hidden_starts=none,
+        sampling=np.zeros(0, SAMPLING),
+        edits=np.zeros(0, EDIT),
+    )
+
+
+@dataclass
+class StepOutput:
+    """Results on the host. Every float is float32."""
+
+    tokens: list[int] = field(default_factory=list)  # -1 where the logits were not finite
+    logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # by sampled row, then token
+    logits: Array | None = None  # per logit row, with `keep_logits`
+    hidden: Array | None = None  # per run of hidden rows
+    scores: Array | None = None  # at the first row of each such run
+    taps: Array | None = None  # [1 + layers, tokens, hidden]: the embedding, then each layer's output

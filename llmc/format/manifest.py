@@ -1,0 +1,155 @@
+"""The manifest: what an engine folder holds, what it can do, and what built it."""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+from llmc.base.errors import LlmcError, brief
+from llmc.base.files import digest, inside, read_json
+from llmc.base.records import checksum, from_json
+from llmc.base.version import VERSION
+
+MANIFEST_FILE = "manifest.json"
+FORMAT = "llmc-engine"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Where scores are read: the `last` token, the `last_marker`, or the `last_unmarked` one."""
+
+    labels: list[str]
+    read_at: str = "last"
+    markers: list[int] = field(default_factory=list)
+    append: int | None = None  # the token that a text prompt must be given, if it lacks it
+    multi_label: bool = False
+
+    def probabilities(self, scores: list[float]) -> list[float]:
+        """A softmax over the labels, or a sigmoid of each where they do not compete."""
+        if self.multi_label or len(scores) == 1:
+            return [0.5 + 0.5 * math.tanh(score / 2) for score in scores]
+        peak = max(scores)
+        weights = [math.exp(score - peak) for score in scores]
+        total = sum(weights)
+        return [weight / total for weight in weights]
+
+
+class StoredFile(TypedDict):
+    bytes: int
+    digest: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    architecture: str
+    target: str
+    dtype: str
+    heads: list[str]
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    parameters: int
+    max_seq_len: int
+    block_size: int
+    cache_bytes_per_token: int  # over all ranks
+    causal: bool
+    pooling: str
+    eos_token_ids: list[int]
+    classifier: Classifier | None
+    quantization: str | None  # the format of the weights: int4, int8 or fp8
+    rounds_activations: bool
+    kv_dtype: str
+    adapter_slots: int
+    adapter_rank: int
+    tp: int
+    pp: int
+    gpu_arch: str | None
+    source: str
+    options: dict[str, Any]  # the keywords of the build that were not left at their defaults
+    no_text: str | None = None  # why the engine has no tokenizer
+    source_tensors: dict[str, str] = field(default_factory=dict)  # CRC-32 of each checkpoint tensor
+    built_with: dict[str, str] = field(default_factory=dict)
+    backend: dict[str, Any] = field(default_factory=dict)  # whatever the target's backend needs at load
+    files: dict[str, StoredFile] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    def check_head(self, head: str) -> None:
+        if head not in self.heads:
+            raise LlmcError(
+                f"This {self.architecture} engine has no `{head}` head. Its heads are: {', '.join(self.heads)}."
+            )
+
+    def rank_folder(self, folder: Path, rank: int) -> Path:
+        """Where a rank's graph and weights lie. Rank `stage * tp + shard` runs that shard of that stage."""
+        return folder if self.ranks == 1 else folder / f"rank-{rank}"
+
+    def rebuild_command(self, folder: Path, **changes: object) -> str:
+        words = ["llmc", "build", self.source, "-o", str(folder), "--force"]
+        for name, value in {**self.options, "target": self.target, **changes}.items():
+            if value is not None:
+                words += ["--" + name.replace("_", "-"), str(value)]
+        return shlex.join(words)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Seal a folder: record the manifest with the size and digest of every file in it."""
+    files = {
+        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "digest": digest(path)}
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.name != MANIFEST_FILE
+    }
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest), "files": files}
+    (folder / MANIFEST_FILE).write_text(json.dumps({**content, "checksum": checksum(content)}, indent=1))
+
+
+def is_engine(folder: Path) -> bool:
+    try:
+        return read_json(folder / MANIFEST_FILE).get("format") == FORMAT
+    except LlmcError:
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        cause = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
+        raise LlmcError(f"{folder} is not an llmc engine: {cause}. Make one with `llmc build MODEL -o DIR`.")
+    content = read_json(path)
+    if content.get("format") != FORMAT:
+        raise LlmcError(f"{path} is not the manifest of an llmc engine.")
+    if content.get("format_version") != FORMAT_VERSION:
+        raise LlmcError(
+            f"{path} has engine format version {brief(content.get('format_version'))}, and llmc {VERSION} "
+            f"reads version {FORMAT_VERSION}. Upgrade llmc, or build the engine again."
+        )
+    stored_checksum = content.pop("checksum", None)
+    if stored_checksum != checksum(content):
+        raise LlmcError(f"{path} was altered after the build: its checksum differs. Build the engine again.")
+    del content["format"], content["format_version"]
+    try:
+        return from_json(Manifest, content)
+    except TypeError as error:
+        raise LlmcError(f"{path} is malformed: {error}. Build the engine again.") from None
+
+
+def verify_files(folder: Path, manifest: Manifest, digests: bool = True) -> None:
+    """Refuse a folder whose files are not the ones that were built. Without `digests`, only sizes are compared."""
+    for name, expected in manifest.files.items():
+        path = inside(folder, name, folder / MANIFEST_FILE)
+        if not path.is_file():
+            fault = "is missing"
+        elif path.stat().st_size != expected["bytes"]:
+            fault = f"is truncated or altered: it has {path.stat().st_size} bytes, not {expected['bytes']}"
+        elif digests and digest(path) != expected["digest"]:
+            fault = "was altered after the build: its checksum differs"
+        else:
+            continue
+        raise LlmcError(f"{path} {fault}. Copy the engine again, or run: {manifest.rebuild_command(folder)}")

@@ -1,0 +1,1 @@
+"""Adapter files, the sites where a graph takes them, and what its slots hold."""

@@ -1,0 +1,141 @@
+"""An `adapter_config.json`, with the meaning that PEFT gives its keys."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import regex
+
+from llmc.base.errors import LlmcError, brief
+from llmc.base.files import read_json
+
+MAX_RANK = 4096
+_MATCHING_SECONDS = 5.0
+_MAX_PATTERN_SIZE = 1 << 16
+
+_READ = {
+    "peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save",
+    "ensure_weight_tying",
+}  # fmt: skip
+# These matter in training alone, or only beside an option that is refused, or only say which tensors were saved.
+_INERT = {
+    "base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode", "runtime_config",
+    "lora_dropout", "bias", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size",
+    "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config",
+}  # fmt: skip
+# The other initialisations, such as PiSSA, also rewrite the base model's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_TASKS = (None, "CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM")
+
+
+class AdapterConfig:
+    """Modules go by the names that the adapter's tensors give them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._values = path, read_json(path)
+        self._compiled: dict[str, Any] = {}
+        self._seconds_left = _MATCHING_SECONDS
+        if str(self._get("peft_type")).upper() != "LORA":
+            self.refuse("peft_type", "LORA")
+        if self._get("task_type") not in _TASKS:
+            self.refuse("task_type", "one of " + ", ".join(filter(None, _TASKS)))
+        start = self._get("init_lora_weights", True)
+        if (start.lower() if isinstance(start, str) else start) not in _PLAIN_STARTS:
+            self.refuse(
+                "init_lora_weights",
+                "a start that leaves the base weights alone. Save the adapter as plain LoRA with "
+                "`path_initial_model_for_weight_conversion`, or merge it with PEFT",
+            )
+        for key, value in self._values.items():
+            if value and key not in _READ | _INERT:
+                self.refuse(key, "it to be off, since it implements no such option. Merge the adapter with PEFT")
+        self.classifies = self._get("task_type") == "SEQ_CLS"
+        self.keeps_tied = self._flag("ensure_weight_tying")
+
+    def refuse(self, key: str, expectation: str) -> NoReturn:
+        found = f"is {brief(self._values[key])}" if key in self._values else "is missing"
+        raise LlmcError(f"`{key[:60]}` in {self.path} {found}; llmc needs {expectation}.")
+
+    def rank(self, module: str) -> int:
+        key, rank = self._setting("r", "rank_pattern", module)
+        if type(rank) is not int or not 1 <= rank <= MAX_RANK:
+            self.refuse(key, f"a whole rank from 1 to {MAX_RANK}")
+        return rank
+
+    def scale(self, module: str) -> float:
+        key, alpha = self._setting("lora_alpha", "alpha_pattern", module)
+        if type(alpha) not in (int, float) or not abs(alpha) < 1e9:
+            self.refuse(key, "a number under 1e9")
+        rank = self.rank(module)
+        return float(alpha / (math.sqrt(rank) if self._flag("use_rslora") else rank))
+
+    def copies(self, module: str) -> bool:
+        """Whether PEFT trained a copy of the whole module, which then shares its weights with no other."""
+        return any(f".{name}." in f".{module}." for name in self._list("modules_to_save", str))
+
+    def targets(self, module: str) -> bool:
+        """Whether PEFT adapts this Linear or Embedding."""
+        if self._names("exclude_modules", module) or self.copies(module):
+            return False
+        targets = self._get("target_modules")
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or self._names("target_modules", module)
+        layers = self._list("layers_to_transform", int)
+        in_layers = not layers or any(f".{layer}." in module for layer in layers)
+        return module in self._list("target_modules", str) or (in_layers and self._names("target_modules", module))
+
+    def _get(self, key: str, fallback: Any = None) -> Any:
+        value = self._values.get(key)
+        return fallback if value is None else value
+
+    def _flag(self, key: str) -> bool:
+        if self._get(key, False) not in (True, False):
+            self.refuse(key, "true or false")
+        return bool(self._get(key))
+
+    def _list(self, key: str, kind: type) -> list[Any]:
+        value = self._get(key, [])
+        entries = value if isinstance(value, list) else [value]
+        if not all(type(entry) is kind for entry in entries):
+            self.refuse(key, "a list of names" if kind is str else "a list of numbers")
+        return entries
+
+    def _names(self, key: str, module: str) -> bool:
+        """A string is a pattern for the whole name, and a list holds endings."""
+        if isinstance(pattern := self._get(key), str):
+            return self._matches(key, pattern, module)
+        return f".{module}".endswith(tuple(f".{name}" for name in self._list(key, str)))
+
+    def _setting(self, key: str, overrides: str, module: str) -> tuple[str, Any]:
+        """The key that decides for a module, and its value."""
+        patterns = self._get(overrides, {})
+        if not isinstance(patterns, dict):
+            self.refuse(overrides, "an object from patterns to numbers")
+        for pattern, value in patterns.items():
+            if self._matches(overrides, rf"(.*\.)?({pattern})", module):
+                return overrides, value
+        return key, self._get(key, 8)
+
+    def _matches(self, key: str, pattern: str, module: str) -> bool:
+        """The patterns are a stranger's, and `re` cannot be stopped once it has started on one."""
+        started = time.thread_time()
+        try:
+            if pattern not in self._compiled:
+                counts = (max(int(count[:9]), 1) for count in re.findall(r"\{(\d+)", pattern[:_MAX_PATTERN_SIZE]))
+                if len(pattern) * math.prod(counts) > _MAX_PATTERN_SIZE:  # compiling unrolls counted repeats
+                    raise TimeoutError
+                self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)
+            if self._seconds_left <= 0:
+                raise TimeoutError
+            return bool(self._compiled[pattern].fullmatch(module, timeout=self._seconds_left))
+        except (regex.error, RecursionError, OverflowError, ValueError):
+            self.refuse(key, "valid regular expressions")
+        except (TimeoutError, MemoryError):
+            self.refuse(key, "simpler regular expressions, which match within seconds")
+        finally:
+            self._seconds_left -= time.thread_time() - started

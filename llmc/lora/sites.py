@@ -1,0 +1,91 @@
+"""Where a graph takes adapters, and how an adapter's factors become the inputs of a Lora op there."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from llmc.base.errors import LlmcError
+from llmc.weights.matrix import Origin
+from llmc.weights.recipes import Array
+
+_KEY = "adapter_slots"
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Site:
+    """A Linear, with a part for each module that is packed into it, or an Embed."""
+
+    name: str
+    rank: int
+    parts: tuple[Origin, ...]  # modules go by their `short` names
+    embed_scale: float = 0.0  # what an Embed multiplies its rows by, and so their changes; 0 for a Linear
+
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """The names and the shapes, for one slot, of the Lora op's `down` and then its `ups`."""
+        inputs = self.parts[0].columns[1] - self.parts[0].columns[0]
+        sizes = [inputs, *(len(part.rows) for part in self.parts)]
+        down, *ups = sizes[::-1] if self.embed_scale else sizes
+        shapes = {f"{self.name}.down": (len(ups) * self.rank, down)}
+        return shapes | {f"{self.name}.up{index}": (self.rank, size) for index, size in enumerate(ups)}
+
+    def arrange(self, changes: Mapping[str, tuple[Array, Array]]) -> dict[str, Array]:
+        """Those tensors, from two matrices for each changed module. What they leave free is zero."""
+        arrays = {name: np.zeros(shape, np.float32) for name, shape in self.shapes().items()}
+        down, *ups = arrays.values()
+        for index, (part, up) in enumerate(zip(self.parts, ups, strict=True)):
+            if part.module in changes:
+                left, right = changes[part.module]
+                by_row, by_column = left[part.rows].T, right[:, slice(*part.columns)]
+                first, second = (by_row, by_column) if self.embed_scale else (by_column, by_row)
+                down[index * self.rank :][: len(first)], up[: len(second)] = first, second
+        return arrays
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What loading an adapter has to know. Every rank has the whole model's modules, so all refuse alike."""
+
+    sites: list[Site]
+    head: tuple[str, str] | None = None  # a classifier's module that adapters may replace, and its initializer
+    tables: dict[str, list[int]] = field(default_factory=dict)  # `table_checksums`, by tensor
+
+    def store(self, graph: ir.Graph) -> None:
+        sites = [
+            [
+                site.name,
+                site.rank,
+                [[p.module, p.shape, _pack(p.rows), p.columns] for p in site.parts],
+                site.embed_scale,
+            ]
+            for site in self.sites
+        ]
+        values = {"version": _VERSION, "sites": sites, "head": self.head, "tables": self.tables}
+        graph.metadata_props[_KEY] = json.dumps(values, separators=(",", ":"))
+
+    @staticmethod
+    def of(graph: ir.Graph) -> Slots:
+        values = json.loads(graph.metadata_props.get(_KEY, "{}"))
+        if values.get("version") != _VERSION:
+            raise LlmcError("This engine has no adapter slots that this llmc knows. Build it with --adapter-slots N.")
+        sites = [
+            Site(name, rank, tuple(Origin(m, tuple(s), _unpack(r), tuple(c)) for m, s, r, c in parts), embed_scale)
+            for name, rank, parts, embed_scale in values["sites"]
+        ]
+        return Slots(sites, values["head"] and tuple(values["head"]), values["tables"])
+
+
+def _pack(rows: Array) -> str:
+    """Rows come in long, even strides, so the steps between them compress to a few bytes."""
+    return base64.b64encode(zlib.compress(np.diff(rows, prepend=0).astype("<i4").tobytes())).decode()
+
+
+def _unpack(text: str) -> Array:
+    return np.cumsum(np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i4"))

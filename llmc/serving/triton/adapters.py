@@ -1,0 +1,89 @@
+"""A served engine's adapters. Each is a folder in the version's adapters/, and clients can name no other."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmc.base.errors import LlmcError, brief, some
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import Manifest
+from llmc.lora.adapter import CONFIG_FILE, WEIGHT_FILES
+from llmc.lora.slots import slot_contents
+from llmc.runtime.runtime import Runtime
+from llmc.serving.triton.contract import REPORT
+from llmc.serving.triton.reply import Deliver, Explain, Reply
+from llmc.serving.triton.settings import check_name
+from llmc.weights.recipes import Array
+
+
+def copy_adapters(adapters: Mapping[str, Path], out: Path, engine: Path, manifest: Manifest) -> None:
+    """Each is checked against the engine now, so that the server starts with all of them."""
+    if len(adapters) > manifest.adapter_slots:
+        raise LlmcError(
+            f"This engine has {manifest.adapter_slots} adapter slots. Build it with --adapter-slots {len(adapters)}."
+        )
+    if manifest.adapter_slots:
+        out.mkdir()
+    for name, folder in adapters.items():
+        check_name("An adapter's name", name)
+        slot_contents(load_graph(manifest.rank_folder(engine, 0)), folder)
+        (out / name).mkdir()
+        for file in (CONFIG_FILE, next(file for file in WEIGHT_FILES if (folder / file).exists())):
+            shutil.copyfile(folder / file, out / name / file)
+
+
+def load_all(runtime: Runtime, folder: Path) -> Iterator[str]:
+    """Load the adapters in `folder` by order of name, and say which could not be."""
+    for name in _offered(folder):
+        try:
+            runtime.adapters.load(name, folder / name)
+        except LlmcError as error:
+            yield f"Adapter {name} is not loaded: {error}"
+
+
+def _offered(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("[!.]*") if path.is_dir())
+
+
+class AdapterReply(Reply):
+    """Unloads one adapter and loads one, where asked, and lists those that are then loaded."""
+
+    def __init__(self, folder: Path, requests: Any, explain: Explain) -> None:
+        super().__init__()
+        match requests:
+            case [dict(request)]:
+                self._folder, self._request, self._explain = folder, request, explain
+            case _:
+                raise LlmcError(f"A forwarded call for adapters is a list of one object, not {brief(requests)}.")
+
+    def start(self, runtime: Runtime, deliver: Deliver) -> None:
+        try:
+            self._change(runtime)
+            deliver({"loaded": sorted(runtime.adapters.names)})
+        except LlmcError as error:
+            deliver({"error": self._explain(error)})
+
+    def _change(self, runtime: Runtime) -> None:
+        if unknown := sorted(self._request.keys() - {"load", "unload"}):
+            raise LlmcError(f"Unknown parameter {brief(unknown[0])}. This model takes `load` and `unload`.")
+        load, unload, offered = self._request.get("load"), self._request.get("unload"), _offered(self._folder)
+        # A client's word is only compared with the folder's listing, so it can never act as a path.
+        if load is not None and load not in offered:
+            raise LlmcError(
+                f"There is no adapter {brief(load)} in the model version's adapters folder. "
+                f"It holds: {some(offered) or 'none'}."
+            )
+        if unload is not None:
+            runtime.adapters.unload(unload)
+        if load is not None:
+            runtime.adapters.load(load, self._folder / load)
+
+    def receive(self, result: dict[str, Any], when: float) -> None:
+        self._report, self.done = result, True
+
+    def outputs(self) -> dict[str, Array]:
+        return {REPORT: np.array([json.dumps([self._report])], object)}

@@ -1,0 +1,43 @@
+"""What the responder needs of a request in flight."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from llmc.base.errors import LlmcError
+from llmc.runtime.jobs import Job
+from llmc.runtime.runtime import Runtime
+from llmc.weights.recipes import Array
+
+Deliver = Callable[[Any], None]
+Explain = Callable[[Exception], tuple[str, str]]  # Triton's name for an error's kind, and its message
+
+
+class EngineFailure(LlmcError):
+    """A request was accepted and then failed, so it is not the client's fault."""
+
+
+def from_engine(deliver: Deliver) -> Deliver:
+    """The `deliver` function for a job."""
+    return lambda result: deliver(EngineFailure(result) if isinstance(result, LlmcError) else result)
+
+
+class Reply(ABC):
+    """Gathers the results of a request's jobs into responses. Only `start` runs off the responder's thread."""
+
+    done = False
+
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+
+    @abstractmethod
+    def start(self, runtime: Runtime, deliver: Deliver) -> None:
+        """Check the request and submit its jobs. What they `deliver` comes back to `receive`."""
+
+    @abstractmethod
+    def receive(self, result: Any, when: float) -> None:
+        """Sets `done` at the last result."""
+
+    @abstractmethod
+    def outputs(self) -> dict[str, Array] | None:
+        """The response that is due now, if one is. One is always due once `done`."""

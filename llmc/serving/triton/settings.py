@@ -1,0 +1,67 @@
+"""model.json: what one version of an exported model does, and how it loads its engine."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from llmc.base.checks import check_choice
+from llmc.base.errors import LlmcError, brief, errors_about
+from llmc.base.files import read_json
+from llmc.base.version import VERSION
+from llmc.format.options import LoadOptions
+
+SETTINGS_FILE, ENGINE_FOLDER, ADAPTERS_FOLDER = "model.json", "engine", "adapters"
+FORMAT_VERSION = 1
+READOUTS = ("embed", "hidden", "classify")
+HEADS = ("generate", *READOUTS)
+_LOAD_KEYS = [option.name for option in fields(LoadOptions) if option.name != "taps"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The model in the role `engine` owns the engine. The others forward to it, and have no more settings."""
+
+    role: str
+    heads: list[str] = field(default_factory=list)
+    load: LoadOptions = field(default_factory=LoadOptions)
+
+    def __post_init__(self) -> None:
+        check_choice("role", self.role, ("engine", *READOUTS, "adapters"))
+        if not isinstance(self.heads, list):
+            raise LlmcError(f"`heads` must be a list, not {brief(self.heads)}.")
+        for head in self.heads:
+            check_choice("heads", head, HEADS)
+
+
+def check_name(what: str, name: object) -> None:
+    """Names become folders and parts of URLs, and Triton hands a model's to a shell."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise LlmcError(
+            f"{what} is up to 100 ASCII letters, digits, `_`, `-` and `.`, with a letter or digit first, "
+            f"not {brief(name)}."
+        )
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    content: dict[str, object] = {"format_version": FORMAT_VERSION, "role": settings.role}
+    if settings.role == "engine":
+        content |= {"heads": settings.heads, **{key: asdict(settings.load)[key] for key in _LOAD_KEYS}}
+    (folder / SETTINGS_FILE).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_settings(folder: Path) -> Settings:
+    path = folder / SETTINGS_FILE
+    content = read_json(path)
+    if (version := content.pop("format_version", None)) != FORMAT_VERSION:
+        raise LlmcError(
+            f"{path} has format version {brief(version)}, and llmc {VERSION} reads version {FORMAT_VERSION}. "
+            "Upgrade llmc, or run `llmc triton` again."
+        )
+    role, heads = content.pop("role", ""), content.pop("heads", [])
+    with errors_about(path):
+        if unknown := [key for key in content if key not in _LOAD_KEYS]:
+            raise LlmcError(f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}.")
+        if not isinstance(content.get("prefix_caching", True), bool):
+            raise LlmcError(f"`prefix_caching` must be true or false, not {brief(content['prefix_caching'])}.")
+        return Settings(role, heads, LoadOptions(**content))

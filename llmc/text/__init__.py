@@ -1,0 +1,1 @@
+"""Strings in, ids out, and back: tokenizers, chat templates, stops, grammars and tool calls."""

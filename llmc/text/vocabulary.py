@@ -1,0 +1,137 @@
+"""The two kinds of vocabulary an engine may hold, tokenizer.json and SentencePiece, behind one interface."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import tokenizers
+from tokenizers import decoders
+
+from llmc.base.errors import LlmcError
+from llmc.base.extras import require
+from llmc.base.files import MAX_TEXT_BYTES, read_start, read_text
+
+# Protobuf merges repeated messages, so these bytes after a model clear normalizer_spec.add_dummy_prefix.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a visible byte as itself, and the others, in order, from U+0100 on.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF = {chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
+
+
+class Vocabulary(Protocol):
+    special_ids: set[int]
+    decoder: decoders.Decoder | None
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def piece(self, token_id: int) -> str | None: ...
+
+
+class JsonVocabulary:
+    def __init__(self, path: Path):
+        self._model = read_tokenizer_json(path)
+        self.decoder = self._model.decoder
+        self.special_ids = {i for i, token in self._model.get_added_tokens_decoder().items() if token.special}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        with library_errors("The tokenizer cannot encode this text"):
+            # Unlike `encode`, the batch call releases the GIL.
+            return self._model.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def piece(self, token_id: int) -> str | None:
+        return self._model.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
+
+
+class SentencePieceVocabulary:
+    """A SentencePiece model, which encodes the stretches of text between added tokens.
+
+    `prefix_space` says which stretches get a leading space: "always", "first" or "never". With
+    `reuse_space`, one that starts with a space gets no second. An added token may rename a piece.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        added_tokens: list[dict[str, Any]],
+        prefix_ids: list[int],
+        suffix_ids: list[int],
+        prefix_space: str,
+        reuse_space: bool,
+    ):
+        self._model = read_sentencepiece(path, dummy_prefix=False)
+        self._prefixing_model = read_sentencepiece(path)
+        self._prefix_ids, self._suffix_ids = prefix_ids, suffix_ids
+        self._prefix_space, self._reuse_space = prefix_space, reuse_space
+        self._added = {token["content"]: token for token in added_tokens}
+        self._names = {token["id"]: token["content"] for token in added_tokens}
+        longest_first = sorted(self._added, key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self.special_ids = {token["id"] for token in added_tokens if token["special"]}
+        strip = [] if prefix_space == "never" else [decoders.Fuse(), decoders.Strip(" ", left=1)]
+        self.decoder: decoders.Decoder | None = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), *strip]
+        )
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        parts = self._splitter.split(text)
+        tokens = [self._added[name] for name in parts[1::2]]
+        ids: list[int] = []
+        for stretch, before, after in zip(parts[::2], [None, *tokens], [*tokens, None], strict=True):
+            if before and before["rstrip"]:
+                stretch = stretch.lstrip()
+            if after and after["lstrip"]:
+                stretch = stretch.rstrip()
+            wanted = self._prefix_space == "always" or (self._prefix_space == "first" and not before)
+            present = self._reuse_space and stretch.startswith((" ", "▁"))
+            ids += (self._prefixing_model if wanted and not present else self._model).encode(stretch)
+            if after:
+                ids.append(after["id"])
+        return self._prefix_ids + ids + self._suffix_ids if add_special_tokens else ids
+
+    def piece(self, token_id: int) -> str | None:
+        if token_id in self._names:
+            return self._names[token_id]
+        return self._model.id_to_piece(token_id) if 0 <= token_id < len(self._model) else None
+
+
+def spell(piece: str, decoder: decoders.Decoder | None, first: bool) -> bytes:
+    """The bytes that a piece stands for, at the start of a text or within it."""
+    # Decoders treat the ends of a text specially, so the piece is decoded between neighbours.
+    join = decoder.decode if decoder else " ".join
+    left = join(["a"])
+    right = join(["a", "a"]).removeprefix(left)
+    text = join([piece, "a"]) if first else join(["a", piece, "a"]).removeprefix(left)
+    if "\ufffd" in text:  # part of a character, which a decoder cannot return
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+    return text.removesuffix(right).encode()
+
+
+def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    with library_errors(f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read"):
+        return tokenizers.Tokenizer.from_str(text)
+
+
+def read_sentencepiece(path: Path, dummy_prefix: bool = True) -> Any:
+    """The model's processor. Without `dummy_prefix` it puts no space before a text."""
+    data = read_start(path, MAX_TEXT_BYTES)
+    model = require("sentencepiece", "sentencepiece", f"Reading {path.name}").SentencePieceProcessor()
+    with library_errors(f"{path} is not a SentencePiece model"):
+        model.LoadFromSerializedProto(data if dummy_prefix else data + _NO_DUMMY_PREFIX)
+    return model
+
+
+@contextmanager
+def library_errors(what: str) -> Iterator[None]:
+    """`tokenizers` reports bad data as a bare Exception, or as a Rust panic, which is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise LlmcError(f"{what}: {' '.join(str(error).split())[:200].rstrip('.')}.") from None

@@ -1,0 +1,1 @@
+"""Programs over the layers below: bench, inspect, eval, doctor and export."""

@@ -1,0 +1,69 @@
+"""The limit of decoding: how fast memory can be read, and how much of it one step reads."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from llmc.base.extras import require
+from llmc.format.graph_files import load_rank_graphs
+from llmc.format.manifest import Manifest
+from llmc.format.options import LoadOptions
+
+_BUFFER_BYTES = 256 << 20  # several times any cache of a GPU, and of most processors
+_REPEATS = 10
+
+
+def step_weight_bytes(folder: Path, manifest: Manifest) -> int:
+    """All weights but an embedding table that only lookups read."""
+    return sum(
+        value.const_value.nbytes
+        for graph in load_rank_graphs(folder, manifest)
+        for value in graph.initializers.values()
+        if value.const_value is not None and any(use.node.op_type != "Embed" for use in value.uses())
+    )
+
+
+def memory_bandwidth(manifest: Manifest, options: LoadOptions) -> tuple[str, float]:
+    """The device's name, and bytes a second over all of the engine's devices."""
+    if manifest.target != "cpu":
+        torch = require("torch", "torch", "Measuring a GPU's bandwidth")
+        if torch.cuda.is_available():
+            bandwidth = gpu_bandwidth(options.gpu_index) * manifest.ranks
+            return torch.cuda.get_device_name(options.gpu_index), bandwidth
+    threads = options.threads or os.cpu_count() or 1
+    return f"{platform.machine()} CPU, {threads} threads", host_bandwidth(threads)
+
+
+def gpu_bandwidth(index: int) -> float:
+    """Of a copy, counting the bytes read and the bytes written."""
+    import torch
+
+    source, target = torch.zeros(2, _BUFFER_BYTES, dtype=torch.uint8, device=f"cuda:{index}")
+
+    def copy() -> None:
+        for _ in range(50):
+            target.copy_(source)
+        torch.cuda.synchronize(index)
+
+    return 50 * 2 * _BUFFER_BYTES / _best_seconds(copy)
+
+
+def host_bandwidth(threads: int) -> float:
+    """Of a copy, counted likewise."""
+    source, target = np.ones((2, threads, _BUFFER_BYTES // threads), np.uint8)
+    with ThreadPoolExecutor(threads) as pool:
+        return 2 * source.nbytes / _best_seconds(lambda: list(pool.map(np.copyto, target, source)))
+
+
+def _best_seconds(work: Callable[[], object]) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return min(seconds() for _ in range(_REPEATS))

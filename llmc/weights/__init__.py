@@ -1,0 +1,1 @@
+"""Lazy recipes, tensor files and quantised matrices."""

@@ -1,0 +1,178 @@
+"""The weight of a Linear or an Embed, dense or quantised, which passes cut and join without caring which."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from llmc.weights.recipes import Array, Weight, cast, concat
+
+BITS = {"int4": 4, "int8": 8}
+_all_rows = lru_cache(maxsize=64)(np.arange)
+_GROUPS = (128, 64, 32, 16)  # what the kernels, ONNX Runtime and TensorRT all accept
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Which part of a checkpoint's module some rows of a matrix are, so that adapters can follow them."""
+
+    module: str
+    shape: tuple[int, int]
+    rows: Array
+    columns: tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An `[outputs, inputs]` matrix. Matrices with the same name are stored once.
+
+    dense       `data` as it is.
+    fp8         `data * scale`, with one scale per row.
+    int4, int8  `(data - zero) * scale`, with one scale and zero per group of columns. `data` is unsigned,
+                int4 with the even column in the low nibble; without `zero` it is the middle of the range.
+                With `order`, stored column `j` multiplies input `order[j]`.
+    """
+
+    name: str
+    inputs: int
+    data: Weight
+    origins: tuple[Origin, ...]
+    format: str = "dense"
+    scale: Weight | None = None
+    zero: Weight | None = None
+    order: Array | None = None
+    round_input: bool = False  # whether a product may round its input to 8 bits
+
+    @staticmethod
+    def of(module: str, data: Weight) -> Matrix:
+        outputs, inputs = data.shape
+        origin = Origin(module, (outputs, inputs), _all_rows(outputs), (0, inputs))
+        return Matrix(module, inputs, data, (origin,))
+
+    @property
+    def outputs(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def group(self) -> int:
+        """How many stored columns share a scale."""
+        columns = self.data.shape[1] * (2 if self.format == "int4" else 1)
+        return columns // self.scale.shape[1] if self.scale else columns
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.data, self.scale, self.zero) if part)
+
+    def take_rows(self, index: Array, suffix: str) -> Matrix:
+        """Select or reorder outputs. Comes before `join`."""
+        (origin,) = self.origins
+        return replace(
+            self,
+            name=self.name + suffix,
+            data=self.data.take_rows(index),
+            origins=(replace(origin, rows=origin.rows[index]),),
+            scale=self.scale and self.scale.take_rows(index),
+            zero=self.zero and self.zero.take_rows(index),
+        )
+
+    def take_columns(self, start: int, stop: int) -> Matrix:
+        """Keep inputs `start` to `stop`."""
+        cut = replace(
+            self,
+            name=f"{self.name}[:,{start}:{stop}]",
+            inputs=stop - start,
+            origins=tuple(replace(o, columns=(o.columns[0] + start, o.columns[0] + stop)) for o in self.origins),
+        )
+        if self.format not in BITS:
+            return replace(cut, data=self.data.take_columns(np.arange(start, stop)))
+        assert self.scale
+        stored = self._stored_columns()[start:stop]
+        codes = self.data.map(unpack_nibbles, width=2 * self.data.shape[1]) if self.format == "int4" else self.data
+        return cut.with_codes(self.format, codes.take_columns(stored), self.scale, self.zero, stored // self.group)
+
+    def with_codes(self, format: str, codes: Weight, scale: Weight, zero: Weight | None, groups: Array) -> Matrix:
+        """This matrix with one code per input, where input `j` uses column `groups[j]` of scale and zero.
+
+        Groups may be scattered and of any size. They are sorted and padded into the one layout above.
+        """
+        ids, sizes = np.unique(groups, return_counts=True)
+        fitting = (group for group in _GROUPS if not (sizes % group).any())
+        group = next(fitting, _GROUPS[-1])
+        members = np.split(np.argsort(groups, kind="stable"), np.cumsum(sizes)[:-1])
+        padded = np.concatenate([np.pad(part, (0, -len(part) % group), constant_values=-1) for part in members])
+        order = padded[np.maximum.accumulate(np.where(padded >= 0, np.arange(len(padded)), 0))]
+        in_order = np.array_equal(order, np.arange(len(groups)))
+        scale_columns = np.repeat(ids, -(-sizes // group))
+        padding = np.flatnonzero(padded < 0)
+
+        def rows(start: int, stop: int) -> Array:
+            run = codes.rows(start, stop)
+            if not in_order:
+                run = run.take(order, axis=1)
+                zeros = zero.rows(start, stop)[:, groups[order[padding]]] if zero else 1 << (BITS[format] - 1)
+                run[:, padding] = zeros
+            return pack_nibbles(run) if format == "int4" else run
+
+        return replace(
+            self,
+            format=format,
+            data=Weight((codes.shape[0], len(order) * BITS[format] // 8), np.dtype(np.uint8), rows),
+            scale=scale.take_columns(scale_columns),
+            zero=zero and zero.take_columns(scale_columns),
+            order=None if in_order else order.astype(np.int32),
+        )
+
+    def widened(self, dtype: DTypeLike) -> Matrix:
+        """The dense matrix of this one's values. A caller that stores it gives it a new name."""
+        if not (scale := self.scale):
+            return replace(self, data=self.data.astype(dtype))
+
+        def rows(start: int, stop: int) -> Array:
+            codes = self.data.rows(start, stop)
+            values = (unpack_nibbles(codes) if self.format == "int4" else codes).astype(np.float32)
+            groups = values.reshape(stop - start, -1, self.group)
+            if self.format in BITS:
+                groups -= self.zero.rows(start, stop)[:, :, None] if self.zero else 1 << (BITS[self.format] - 1)
+            groups *= scale.rows(start, stop).astype(np.float32)[:, :, None]
+            values = groups.reshape(stop - start, -1)
+            return cast(values if self.order is None else values[:, self._stored_columns()], dtype)
+
+        data = Weight((self.outputs, self.inputs), np.dtype(dtype), rows)
+        return Matrix(self.name, self.inputs, data, self.origins)
+
+    def _stored_columns(self) -> Array:
+        """Where each input's column lies. Padding repeats an earlier input, so it is never chosen."""
+        return np.arange(self.inputs) if self.order is None else np.unique(self.order, return_index=True)[1]
+
+    def joins(self, other: Matrix) -> bool:
+        """Whether the two have one layout, so that their rows can be stacked."""
+
+        def layout(matrix: Matrix) -> object:
+            parts = [part and (part.shape[1:], part.dtype) for part in (matrix.data, matrix.scale, matrix.zero)]
+            return matrix.format, matrix.round_input, parts, None if matrix.order is None else matrix.order.tobytes()
+
+        return layout(self) == layout(other)
+
+
+def join(parts: Sequence[Matrix]) -> Matrix:
+    first = parts[0]
+    return replace(
+        first,
+        name="+".join([first.name] + [part.name.rpartition(".")[2] for part in parts[1:]]),
+        data=concat([part.data for part in parts]),
+        origins=tuple(origin for part in parts for origin in part.origins),
+        scale=first.scale and concat([part.scale for part in parts if part.scale]),
+        zero=first.zero and concat([part.zero for part in parts if part.zero]),
+    )
+
+
+def pack_nibbles(codes: Array) -> Array:
+    return codes[:, 0::2] | (codes[:, 1::2] << 4)
+
+
+def unpack_nibbles(packed: Array) -> Array:
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)

@@ -1,0 +1,42 @@
+"""An engine that is not what was built is refused."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import llmc
+from llmc.format.manifest import read_manifest, verify_files
+
+
+@pytest.fixture
+def out(tmp_path, talking, built):
+    return shutil.copytree(built(talking("llama")), tmp_path / "engine")
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.weights", "tokenizer.json"])
+@pytest.mark.parametrize("damage", ["truncated", "altered", "missing"])
+def test_a_damaged_file_is_named_with_the_command_that_rebuilds(out, name, damage):
+    data = bytearray((out / name).read_bytes())
+    data[len(data) // 2] ^= 1
+    (out / name).write_bytes(data[:-1] if damage == "truncated" else data)
+    if damage == "missing":
+        (out / name).unlink()
+    with pytest.raises(llmc.LlmcError, match=f"{name} .*{damage}.*llmc build .* --force"):
+        llmc.load(out)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"), [({"format_version": 2}, "version 2.*reads version 1"), ({"eos_token_ids": [7]}, "altered")]
+)
+def test_an_edited_manifest(out, changes, cause):
+    path = out / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(llmc.LlmcError, match=cause):
+        llmc.load(out)
+
+
+def test_a_manifest_cannot_reach_outside(out):
+    with pytest.raises(llmc.LlmcError, match="not a file inside"):
+        verify_files(out, replace(read_manifest(out), files={"../secret": {"bytes": 0, "digest": ""}}))
