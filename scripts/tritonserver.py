@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import llmc
 from llmc.base.errors import LlmcError
 from llmc.base.staging import staged_folder
 
@@ -73,11 +74,12 @@ def serve(repository: Path, options: list[str]) -> NoReturn:
         return os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))
 
     user_packages = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    this_llmc = str(Path(llmc.__file__).parents[1])
     environment = {
         **os.environ,
         "PATH": ahead_of("PATH", HOME / "python/bin"),  # models run in the first python3 on it
         "LD_LIBRARY_PATH": ahead_of("LD_LIBRARY_PATH", sysconfig.get_config_var("LIBDIR")),
-        "LLMC_SITE_PACKAGES": os.pathsep.join([*user_packages, *site.getsitepackages()]),
+        "LLMC_SITE_PACKAGES": os.pathsep.join([this_llmc, *user_packages, *site.getsitepackages()]),
         "AWS_EC2_METADATA_DISABLED": "true",  # or its S3 client asks the network for credentials
     }
     command = [

@@ -1,12 +1,19 @@
 """The errors and warnings that users see. Each names the cause and the way out."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# What a terminal would obey: control characters but tab and line ends, and the marks that reorder text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+
 
 class LlmcError(Exception):
-    """Base of every error a user can cause."""
+    """Base of every error a user can cause. Its message may quote any file, and is safe to print."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class CheckFailed(LlmcError):
@@ -22,7 +29,7 @@ class LlmcWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LlmcWarning, stacklevel=2)
+    warnings.warn(printable(message), LlmcWarning, stacklevel=2)
 
 
 @contextmanager
@@ -32,6 +39,11 @@ def errors_about(place: object) -> Iterator[None]:
         yield
     except LlmcError as error:
         raise LlmcError(f"{place}: {error}") from None
+
+
+def printable(text: str) -> str:
+    """Text from a checkpoint or a user, with its control characters spelt out as Python would."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def brief(value: object, limit: int = 60) -> str:

@@ -1,7 +1,7 @@
 """Reading files that other people wrote, and fingerprinting our own."""
 
-import codecs
 import hashlib
+import io
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +13,6 @@ from llmc.base.errors import LlmcError, brief
 MAX_TEXT_BYTES = 256 << 20
 _DIGEST_PIECE_BYTES = 64 << 20
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def detect_encoding(start: bytes) -> str:
-    """The codec for a file that starts with these bytes: UTF-8 unless it shows itself to be wider."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
 
 
 def read_start(path: Path, limit: int) -> bytes:
@@ -41,15 +30,14 @@ def read_start(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """A text file with or without a byte-order mark, with every line ending as a newline."""
+    """A text file in any UTF, with every line ending as a newline."""
     data = read_start(path, MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise LlmcError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
     try:
-        text = data.decode(detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise LlmcError(f"{path} is not valid text at byte {error.start}. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str | bytes, source: object) -> Any:

@@ -7,6 +7,7 @@ import glob
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -59,23 +60,26 @@ def scratch_folder(place: Path, out: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_file(out: Path) -> Iterator[BinaryIO]:
-    """Yields an open hidden file beside `out`, which takes its place if the block ends well."""
+    """Yields an open file, whose content takes the place of `out` if the block ends well.
+
+    The file has no name while it is written, so a process that is killed leaves nothing behind.
+    """
     out = out.expanduser().resolve()
-    staging = out.parent / f".{out.name[:100]}.partial-{secrets.token_hex(4)}"
     try:
         if out.exists() and not out.is_file():
             raise LlmcError(f"Cannot write {out}: it is not a plain file. Give another name.")
         out.parent.mkdir(parents=True, exist_ok=True)
-        with staging.open("xb") as file:
+        with tempfile.TemporaryFile(dir=out.parent) as file:
             yield file
-        staging.replace(out)
+            file.seek(0)
+            with scratch_folder(out.parent, out) as scratch:
+                with (scratch / "whole").open("wb") as whole:
+                    shutil.copyfileobj(file, whole)
+                (scratch / "whole").replace(out)
     except BrokenPipeError:  # standard output's, not this file's
         raise
     except OSError as error:
         raise _cannot_write(out, error) from None
-    finally:
-        with suppress(OSError):
-            staging.unlink()
 
 
 def _cannot_write(out: Path, error: OSError) -> LlmcError:

@@ -1,6 +1,5 @@
 """The `llmc` command: parses and prints, nothing else. Commands import their work only when they run."""
 
-import io
 import os
 import signal
 import sys
@@ -11,13 +10,14 @@ from typing import Any, NoReturn
 
 import click
 
-from llmc.base.errors import CheckFailed, LlmcError, LlmcWarning
+from llmc.base.errors import CheckFailed, LlmcError, LlmcWarning, printable
 from llmc.base.version import VERSION
 from llmc.cli.bench import bench
 from llmc.cli.build import build
 from llmc.cli.generate import generate
 from llmc.cli.golden import golden
 from llmc.cli.inspect import inspect
+from llmc.cli.output import guard_streams, note
 from llmc.cli.readouts import classify, embed
 from llmc.cli.triton import triton
 
@@ -45,7 +45,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
 
     def show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-        click.echo(f"Warning: {message}", err=True)
+        note(f"Warning: {message}")
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", LlmcWarning)
@@ -57,30 +57,31 @@ def run(arguments: Sequence[str]) -> int:
         except click.exceptions.Exit as stop:
             return stop.exit_code
         except click.ClickException as error:
+            error.message = printable(error.message)
             error.show()
             return 2
         except BrokenPipeError:
             return _BROKEN_PIPE
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            note("Interrupted.")
             return _INTERRUPTED
         except MemoryError as error:
-            click.echo(f"Error: Out of host memory ({error}). Use a smaller input, or build with --quantize.", err=True)
+            note(f"Error: Out of host memory ({error}). Use a smaller input, or build with --quantize.")
             return 2
         except (LlmcError, OSError) as error:
-            click.echo(f"Error: {error}", err=True)
+            note(f"Error: {error}")
             return 1 if isinstance(error, CheckFailed) else 2
     return 0
 
 
 def main() -> NoReturn:
     if sys.stdout is None:
-        click.echo("Error: Standard output is closed. To discard results, send them to /dev/null.", err=True)
+        note("Error: Standard output is closed. To discard results, send them to /dev/null.")
         sys.exit(2)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a build cleans up after itself
+    guard_streams()
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # so that a build cleans up after itself
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, signal.default_int_handler)
     status = run(sys.argv[1:])
     if status:
         with suppress(OSError):

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from llmc.cli.options import engine_argument, json_option, load_options, opened
-from llmc.cli.tables import print_facts
+from llmc.cli.output import print_facts
 from llmc.format.options import LoadOptions
 
 _LABELS = {

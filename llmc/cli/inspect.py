@@ -7,7 +7,7 @@ import click
 
 from llmc.base.memory import format_bytes
 from llmc.cli.options import json_option, shape_options
-from llmc.cli.tables import print_facts
+from llmc.cli.output import print_facts
 from llmc.format.options import BuildOptions
 
 _LABELS = {

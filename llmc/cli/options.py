@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from llmc.cli.inputs import FORMATS
 from llmc.format.options import DTYPE_NAMES, KV_DTYPES, QUANTIZATIONS, TARGETS, LoadOptions
+from llmc.format.prompt_files import FORMATS
 
 if TYPE_CHECKING:
     from llmc.runtime.runtime import Runtime

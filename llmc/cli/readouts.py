@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from llmc.cli.inputs import Line
 from llmc.cli.options import PATH, engine_argument, input_options, json_option, load_options, opened
+from llmc.cli.output import one_line
 from llmc.cli.requests import Requests, print_record
 from llmc.format.options import LoadOptions
+from llmc.format.prompt_files import Line
 
 if TYPE_CHECKING:
     from llmc.runtime.runtime import Runtime
@@ -109,5 +110,5 @@ def classify(
                     f"{label}: {p:.4f} (score {score:.4f})"
                     for label, p, score in zip(labels, probabilities, scores, strict=True)
                 )
-                print("\t".join(" ".join(column.split()) for column in (best, *columns)), flush=True)
+                print("\t".join(map(one_line, (best, *columns))), flush=True)
     requests.finish()

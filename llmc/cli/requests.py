@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from llmc.base.errors import LlmcError
-from llmc.cli.inputs import Line, read_prompts
+from llmc.format.prompt_files import Line, read_prompts
 
 if TYPE_CHECKING:
     from llmc.runtime.jobs import Job

@@ -11,7 +11,7 @@ import numpy as np
 
 from llmc.base.errors import LlmcError
 from llmc.base.staging import staged_file
-from llmc.cli.inputs import Line
+from llmc.format.prompt_files import Line
 from llmc.weights.recipes import Array
 
 

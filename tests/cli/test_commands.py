@@ -1,6 +1,8 @@
 """The commands as users run them."""
 
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from llmc.cli import command
 from tests.support import reference
 from tests.support.commands import llmc, llmc_process
 from tests.support.oracles import TOLERANCE
+from tests.support.server import write_text_checkpoint
 
 HEAVY = {"numpy", "torch", "triton", "transformers", "onnx", "onnxruntime", "tensorrt", "rich", "tokenizers"}
 
@@ -43,20 +46,21 @@ def command_lines(group=command, words=()):
         yield from command_lines(inner, (*words, name))
 
 
-def modules_after(*arguments):
-    code = "import sys, llmc.cli; assert not llmc.cli.run(sys.argv[1:]); print(*sys.modules, file=sys.stderr)"
-    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
+def modules_after(*commands):
+    code = f"import sys, llmc.cli; assert not any(map(llmc.cli.run, {commands})); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     return set(done.stderr.split())
 
 
-@pytest.mark.parametrize("words", list(command_lines()), ids=" ".join)
-def test_help_has_an_example_and_imports_nothing_heavy(words):
-    assert "Example" in llmc(*words, "--help").out
-    assert not HEAVY & modules_after(*words, "--help")
+def test_every_help_has_an_example_and_imports_nothing_heavy():
+    asked = [[*words, "--help"] for words in command_lines()]
+    assert [words for words in asked if "Example" not in llmc(*words).out] == []
+    assert not HEAVY & modules_after(*asked)
 
 
 def test_a_cpu_engine_runs_without_torch(engine):
-    assert not {"torch", "triton", "transformers"} & modules_after("generate", engine, "hi", "--max-tokens", "1")
+    imported = modules_after(["generate", str(engine), "hi", "--max-tokens", "1"])
+    assert not {"torch", "triton", "transformers"} & imported
 
 
 def test_build_reports_on_standard_error_alone(tmp_path, tiny):
@@ -101,6 +105,33 @@ def test_an_error_ends_the_command_while_standard_input_is_open(tmp_path, engine
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, text=True) as process:
         print("one\ntwo", file=process.stdin, flush=True)
         assert process.wait(60) == 2
+
+
+def test_a_killed_embed_leaves_nothing(tmp_path, engine):
+    arguments = [sys.executable, "-m", "llmc", "embed", engine, "--input", "-", "--json", "-o", tmp_path / "v.npy"]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        print("hello", file=process.stdin, flush=True)
+        assert "embedding" in process.stdout.readline()
+        process.kill()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoints_text_is_printed_as_text(tmp_path, built):
+    label, shown = "a\x1b]0;title\x07\x9b2J\u202e", r"a\x1b]0;title\x07\x9b2J\u202e"
+    folder = built(write_text_checkpoint(tmp_path, "llama-scores", id2label={0: label, 1: "né", 2: "c"}))
+    assert f"{shown}: 0." in llmc("classify", folder, "hello").out
+    assert f"{shown}, né, c" in llmc("inspect", folder).out
+    assert records(llmc("classify", folder, "hello", "--json"))[0]["labels"][0] == label
+    assert shown in llmc("classify", tmp_path / label, "hello").err
+
+
+def test_results_are_exact_in_a_pipe_and_harmless_on_a_terminal():
+    code = r"import llmc.cli as c; c.run = lambda _: print('a\tb\x1b[2J'); c.main()"
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"a\tb\x1b[2J\n"
+    screen, terminal = pty.openpty()
+    with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb") as out:
+        subprocess.run([sys.executable, "-c", code], stdout=out, check=True)
+        assert shown.read(100).startswith(b"a\tb\\x1b[2J")
 
 
 def test_embed_does_not_overwrite_its_input(tmp_path, engine):

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmc.base.errors import LlmcError, LlmcWarning
-from llmc.cli import inputs, lines
-from llmc.cli.inputs import Line, read_prompts
+from llmc.format import prompt_files
+from llmc.format.prompt_files import Line, read_prompts
 
 CHAT = [{"role": "user", "content": "hi"}]
 
@@ -25,9 +25,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("chunk", [1, 4096])
-def test_encodings_and_line_ends(read, monkeypatch, encoding, newline, chunk):
-    monkeypatch.setattr(lines, "_CHUNK_BYTES", chunk)
+def test_encodings_and_line_ends(read, encoding, newline):
     text = newline.join([" café\t", "", "  ", "🦊\u2028\fb"])
     for ending in "", newline:
         assert read((text + ending).encode(encoding)) == [Line(1, " café\t"), Line(4, "🦊\u2028\fb")]
@@ -35,7 +33,7 @@ def test_encodings_and_line_ends(read, monkeypatch, encoding, newline, chunk):
 
 def test_json_lines(read):
     records = ["a", [1, 2], CHAT, {"Prompt": "b", "ID": 0, "x": 1}, {"input_ids": [3], "text": None}]
-    found = read("\n".join(map(json.dumps, [*records, {"messages": CHAT}])))
+    found = read("\n".join(map(json.dumps, [*records, {"messages": CHAT}])), format="jsonl")
     assert [line.prompt for line in found] == ["a", [1, 2], CHAT, "b", [3], CHAT]
     assert [line.id for line in found] == [None, None, None, 0, None, None]
 
@@ -43,6 +41,30 @@ def test_json_lines(read):
 @pytest.mark.parametrize("first", ["[INST] hi", '"Well," she said', "{name} is", "[1] A note", "42", "null"])
 def test_text_that_starts_like_json_stays_text(read, first):
     assert read(f'\n{first}\n"b"') == [Line(2, first), Line(3, '"b"')]
+
+
+def test_pairs_and_the_keywords_of_one_line(read):
+    records = [
+        {"text": "a", "text_pair": "b"},
+        {"Query": "a", "document": "b"},
+        {"document": "b"},
+        {"prompt": "a", "document": "unused", "choices": ["data"], "tools": ["data"], "params": {"seed": 1}},
+        {"messages": CHAT, "tools": [], "continue_final_message": True},
+    ]
+    assert [(line.prompt, line.params) for line in read("\n".join(map(json.dumps, records)))] == [
+        (("a", "b"), {}),
+        (("a", "b"), {}),
+        ("b", {}),
+        ("a", {"seed": 1}),
+        (CHAT, {"tools": [], "continue_final_message": True}),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_first_line_in_quotes_gets_a_warning_unless_the_format_is_known(read):
+    with pytest.warns(LlmcWarning, match="in quotes.*--input-format text"):
+        assert read('"To be"') == [Line(1, "To be")]
+    assert read('"To be"', format="jsonl") == read('"To be"', "p.jsonl") == [Line(1, "To be")]
 
 
 def test_records_after_a_line_of_text_get_a_warning(read):
@@ -55,8 +77,6 @@ def test_suffix_and_option_decide_the_format(read):
     assert read('"a"', "p.TXT") == read('"a"', "p.jsonl", format="text") == [Line(1, '"a"')]
     assert read('"a"', "p.txt", format="jsonl") == [Line(1, "a")]
     assert "not valid JSON" in read("a", "p.NDJSON")[0].error
-    with pytest.raises(LlmcError, match="format must be"):
-        read("a", format="csv")
 
 
 @pytest.mark.parametrize(
@@ -70,14 +90,16 @@ def test_suffix_and_option_decide_the_format(read):
         (b"[]", "must be a string or"),
         (b'["a", "b"]', "a line of its own"),
         (b'{"token_ids": "a"}', "must be a list of token ids"),
+        (b'{"text": "a", "text_pair": [1]}', '"text_pair" must be a string'),
+        (b'{"text": "a", "params": 1}', '"params" must be an object'),
         (b'{"question": "a"}', "but has 'question'"),
         (b'{"text": "a", "TEXT": "b"}', "exactly one"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_line_loses_no_other(read, monkeypatch, bad, cause):
-    monkeypatch.setattr(inputs, "MAX_LINE_CHARACTERS", 100_000)
-    found = read(bad + b'\n"good"\n' + bad)
+    monkeypatch.setattr(prompt_files, "MAX_LINE_CHARACTERS", 100_000)
+    found = read(bad + b'\n{"text": "good"}\n' + bad)
     assert found[1] == Line(2, "good")
     assert [(line.number, line.prompt, cause in line.error) for line in found[::2]] == [
         (1, None, True),
@@ -107,7 +129,7 @@ def test_pipe_is_read_as_lines_arrive(monkeypatch):
     with ThreadPoolExecutor(1) as pool, os.fdopen(reader, "rb") as source, os.fdopen(writer, "wb", 0) as sink:
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(source))
         prompts = read_prompts("-")
-        for data, expected in (b"a\n", Line(1, "a")), (b"b\r", Line(2, "b")), (b"\nc\n", Line(3, "c")):
+        for data, expected in (b"a\n", Line(1, "a")), (b"b\r\n", Line(2, "b")), (b"c\rd", Line(3, "c")):
             sink.write(data)
             assert pool.submit(next, prompts).result(timeout=10) == expected
 
