@@ -10,11 +10,10 @@ import onnx_ir as ir
 
 from llmc.base.errors import LlmcError
 from llmc.format.graph import DOMAIN, graph_of
+from llmc.ops.emitter import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from llmc.ops.lowering import Lowering
 
 _OPS: dict[str, type[Op]] = {}
 
@@ -28,7 +27,8 @@ class Spec(NamedTuple):
     @staticmethod
     def of(value: ir.Value) -> Spec:
         assert value.shape is not None and value.dtype is not None
-        return Spec(tuple(size if isinstance(size, int) else size.value for size in value.shape), value.dtype)
+        sizes = (size if isinstance(size, int) else size.value for size in value.shape)
+        return Spec(tuple(sizes), value.dtype)
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class Op:
     """Every method takes the op's inputs in order, with None for an absent one."""
 
     in_place: ClassVar[dict[int, int]] = {}  # output index to the input whose memory it is
+    op_type: ClassVar[str]  # its name in stored graphs, which never changes
 
-    def __init_subclass__(cls) -> None:
-        _OPS[cls.__name__] = cls
+    def __init_subclass__(cls, stored_as: str = "") -> None:
+        cls.op_type = stored_as or cls.__name__
+        _OPS[cls.op_type] = cls
 
     def infer(self, *inputs: Any, **_: Any) -> list[Spec]:
         """The outputs' types, from the inputs' `Spec`s."""
@@ -67,7 +69,7 @@ class Op:
         specs = self.infer(*(value and Spec.of(value) for value in given))
         outputs = [ir.val(None, spec.dtype, spec.shape) for spec in specs]
         attributes = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self).items()}
-        node = ir.node(type(self).__name__, given, attributes, domain=DOMAIN, outputs=outputs)
+        node = ir.node(self.op_type, given, attributes, domain=DOMAIN, outputs=outputs)
         node.meta["op"] = self
         assert given[0] is not None
         if before is None:

@@ -35,20 +35,24 @@ class Device:
     capability: int
     multiprocessors: int
     shared_bytes: int
-    coarse: bool = False  # the interpreter pays by the program, so it is given few and large ones
+    large_tiles: bool = False  # the interpreter pays by the program, so it is given few and large ones
+
+    @property
+    def coarse(self) -> bool:
+        return self.large_tiles
 
 
 @functools.cache
 def current() -> Device:
     if INTERPRETED:
-        return Device(capability=90, multiprocessors=4, shared_bytes=227 << 10, coarse=True)
+        return Device(capability=90, multiprocessors=4, shared_bytes=227 << 10, large_tiles=True)
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Device(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 def rows_per_program(rows: int, row_elements: int, gpu_elements: int) -> int:
     """How many rows a row-wise kernel takes at once. On a GPU this does not depend on the batch."""
-    if current().coarse:
+    if current().large_tiles:
         return max(1, min(triton.next_power_of_2(rows), (1 << 18) // row_elements))
     return max(1, gpu_elements // row_elements)
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from onnx_ir import Value
 
 from llmc.ops.base import Op, Spec
-from llmc.ops.lowering import Lowering
-
-if TYPE_CHECKING:
-    pass
+from llmc.ops.emitter import Lowering
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from llmc.ops import Activation, Add, AddNorm, Attention, Embed, Linear, Norm, PagedAttention, Pool, Rope, Split
+from llmc.ops import Activation, Add, AddNorm, Attention, Embed, Linear, Norm, PagedAttention, Rope, Split
 from llmc.ops.linear.fused import FusedLinear
+from llmc.ops.pick_rows import PickRows
 from llmc.weights.recipes import FLOAT8
 from tests.ops.formulas import FUNCTIONS
 
@@ -22,13 +23,19 @@ def integers(values):
     return np.array(values, np.int32)
 
 
-def matrix(format, rows, columns, group=32, bias=False, zero=False, order=False):
+def matrix(format, rows, columns, group=32, bias=False, zero=False, order=False, blocks=1):
     """The data, bias, scale, zero and order of a Linear."""
     biases = noise(rows) if bias else None
     if format == "dense":
         return [noise(rows, columns) / 8, biases, None, None, None]
     if format == "fp8":
-        return [(noise(rows, columns) * 60).astype(FLOAT8), biases, gains(rows)[:, None] / 500, None, None]
+        return [
+            (noise(rows, columns) * 60).astype(FLOAT8),
+            biases,
+            gains(rows * blocks).reshape(rows, -1) / 500,
+            None,
+            None,
+        ]
     codes, groups = 16 if format == "int4" else 256, (rows, columns // group)
     return [
         rng.randint(256, size=(rows, columns // 2 if format == "int4" else columns), dtype=np.uint8),
@@ -47,6 +54,10 @@ def rotated_inputs(op, tokens, rotary):
 
 def bidirectional(op, lengths):
     return op, [*rotated_inputs(op, sum(lengths), op.head_dim), integers(np.cumsum([0, *lengths]))]
+
+
+def without_rope(op, inputs):
+    return op, [*inputs[:3], None, *inputs[4:]]
 
 
 def paged(op, sequences, size=16, rotary=None):
@@ -72,7 +83,7 @@ CASES = {
     **{name: (Activation(name, 3.0), [noise(3, 70) * 3]) for name in FUNCTIONS},
     "gated": (Activation("silu"), [noise(2, 2100), noise(2, 2100)]),
     "add": (Add(), [noise(3, 5), noise(3, 5)]),
-    "pool": (Pool(), [noise(5, 8), integers([4, 0, 4])]),
+    "pick-rows": (PickRows(), [noise(5, 8), integers([4, 0, 4])]),
     "split": (Split((8, 2, 2)), [noise(3, 12)]),
     "rope": (Rope(1.25), [integers([0, 1, 77, 131071]), 1 / 1e4 ** np.linspace(0, 1, 12, dtype=np.float32)]),
     "rms": (Norm("rms", 0.1), [noise(5, 600), gains(600)]),
@@ -110,5 +121,15 @@ CASES = {
     "prefill": paged(PagedAttention(3, 1, 16, 0.25), [(0, 5), (20, 1), (130, 50), (0, 1)]),
     "prefill-window": paged(PagedAttention(1, 1, 24, 0.2, window=270, softcap=2.0), [(400, 20), (0, 3)], rotary=12),
     "prefill-narrow-window": paged(PagedAttention(2, 2, 16, 0.2, window=5), [(9, 40)], size=64),
+    "bidirectional-no-rope": without_rope(*bidirectional(Attention(2, 2, 16, 0.25, window=4), [20, 3])),
+    "paged-no-rope": without_rope(*paged(PagedAttention(2, 1, 16, 0.25), [(3, 5), (20, 1)])),
+    **{
+        f"linear-fp8-blocks-of-{group}-{tokens}": (
+            Linear("fp8"),
+            [noise(tokens, 3 * group), *matrix("fp8", 18, 3 * group, bias=True, blocks=3)],
+        )
+        for group, tokens in [(128, 1), (128, 5), (128, 70), (48, 1), (48, 5)]
+    },
+    "fused-fp8-blocks": fused(1, FusedLinear("fp8", "rms", 0.1, "silu", gated=1), 6, 1280, blocks=10),
     "fp8-cache": paged(PagedAttention(2, 1, 32, 0.2, k_scale=0.5, v_scale=2.0), [(30, 4), (70, 1)]),
 }

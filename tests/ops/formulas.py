@@ -14,6 +14,7 @@ FUNCTIONS = {
     "quick_gelu": lambda x, cap: x / (1 + np.exp(-1.702 * x)),
     "relu": lambda x, cap: np.maximum(x, 0),
     "relu2": lambda x, cap: np.maximum(x, 0) ** 2,
+    "tanh": lambda x, cap: np.tanh(x),
     "softcap": lambda x, cap: cap * np.tanh(x / cap),
 }
 
@@ -40,7 +41,7 @@ def add_norm(op, x, residual, weight, bias=None):
 
 def _matrix(format, data, scale, zero):
     if format in ("dense", "fp8"):
-        return data * (1 if scale is None else scale)
+        return data * (1 if scale is None else scale.repeat(data.shape[1] // scale.shape[1], axis=1))
     codes = np.stack([data % 16, data // 16], axis=2).reshape(len(data), -1) if format == "int4" else data
     group = codes.shape[1] // scale.shape[1]
     middle = {"int4": 8, "int8": 128}[format] if zero is None else zero.repeat(group, axis=1)
@@ -75,6 +76,8 @@ def rope(op, positions, frequencies):
 
 
 def _rotated(x, angles, head_dim):
+    if angles is None:
+        return x.reshape(len(x), -1, head_dim)
     heads, half = x.reshape(len(x), -1, head_dim), angles.shape[1] // 2
     turned = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * (angles[:, :half] + 1j * angles[:, half:])[
         :, None

@@ -30,6 +30,7 @@ def formula(op, y, x, adapters, down, *ups):
 
 CASES = {
     "qkv": case([2, -1, 0, 2], 3, 5, 40, [70, 9, 20]),
+    "five-parts": case([1, 0], 2, 4, 16, [8, 70, 9, 20, 5]),
     "gate-up": case([1], 2, 16, 2100, [24, 24]),
     "two-token-tiles": case([1, -1, 1] * 23, 2, 4, 70, [130]),
     "two-groups-of-slots": case([9, 0, 9], 10, 8, 16, [16]),

@@ -15,7 +15,7 @@ from tests.support.ops import KERNEL_DTYPES, assert_close, gpu_tiles, launched, 
 
 def check(run, op, inputs, dtype):
     inputs = rounded(inputs, dtype)
-    for actual, expected in zip(run(op, inputs), FORMULAS[type(op).__name__](op, *widened(inputs)), strict=True):
+    for actual, expected in zip(run(op, inputs), FORMULAS[op.op_type](op, *widened(inputs)), strict=True):
         first = actual.ndim == 5  # block 0 of a cache takes whatever is to be thrown away
         assert_close(actual[first:], expected[first:], dtype)
 
@@ -46,7 +46,7 @@ def test_rows_rounded_to_fp8(name):
     op, inputs = CASES[name]
     inputs = rounded(inputs, "float32")
     codes, scales, *_ = launched(replace(op, fp8=1), inputs)
-    expected = FORMULAS[type(op).__name__](op, *widened(inputs))[0]
+    expected = FORMULAS[op.op_type](op, *widened(inputs))[0]
     assert_close(scales[:, 0], np.abs(expected).max(axis=1) / 448, "float32")
     np.testing.assert_allclose(codes, expected / scales, rtol=2**-4, atol=2**-10)  # half a step of E4M3
 
@@ -64,13 +64,16 @@ def test_every_fp8_code_is_written_and_read_exactly():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["decode", "prefill"])
+@pytest.mark.parametrize("name", ["decode", "prefill", "decode-window", "prefill-window"])
 def test_attention_never_reads_a_slot_that_is_not_the_sequences(name):
     op, inputs = CASES[name]
     *head, cache, starts, lengths, table, slots = rounded(inputs, "float32")
-    poisoned = np.full_like(cache, np.nan)
+    poisoned, table = np.full_like(cache, np.nan), table.copy()
     for blocks, cached in zip(table, lengths - np.diff(starts), strict=True):
-        held = blocks[np.arange(cached) // 16], slice(None), slice(None), np.arange(cached) % 16
+        first = max(0, cached - op.window + 1) if op.window else 0
+        blocks[: first // 16] = 0  # given back
+        seen = np.arange(first, cached)
+        held = blocks[seen // 16], slice(None), slice(None), seen % 16
         poisoned[held] = cache[held]
     expected = FORMULAS["PagedAttention"](op, *widened([*head, cache]), starts, lengths, table, slots)[0]
     for run in (launched, lowered):

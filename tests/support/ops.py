@@ -43,7 +43,7 @@ def gpu_tiles(**changes):
     """Under the interpreter, the tiles and grids that an H100 would get in place of its own few large ones."""
     if not device.INTERPRETED:
         return nullcontext()
-    chosen = replace(device.current(), **{"coarse": False, **changes})
+    chosen = replace(device.current(), **{"large_tiles": False, **changes})
     return mock.patch.object(device, "current", lambda: chosen)
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from onnx_ir import Value
 
 from llmc.ops.base import Op, Spec
+from llmc.ops.emitter import Lowering
 from llmc.ops.fp8 import row_outputs
-from llmc.ops.lowering import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Activation(Op):
     """`function(x)`, times `up` where that is given."""
 
-    function: str  # identity, silu, gelu, gelu_tanh, quick_gelu, relu, relu2 or softcap
+    function: str  # identity, silu, gelu, gelu_tanh, quick_gelu, relu, relu2, tanh or softcap
     cap: float = 0.0
     fp8: int = 0
 
@@ -41,6 +41,8 @@ class Activation(Op):
                 y = b.Relu(x)
             case "relu2":
                 y = b.Mul(positive := b.Relu(x), positive)
+            case "tanh":
+                y = b.Tanh(x)
             case "softcap":
                 cap = b.constant(self.cap, x.dtype)
                 y = b.Mul(b.Tanh(b.Div(x, cap)), cap)

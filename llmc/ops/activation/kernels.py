@@ -13,7 +13,7 @@ from llmc.ops.device import await_inputs, store_rows, tanh
 def activation(out: Tensor, scales: Tensor | None, x: Tensor, up: Tensor | None, function: str, cap: float) -> None:
     tokens, width = x.shape
     block = triton.next_power_of_2(width)
-    if scales is None and not device.current().coarse:  # an FP8 scale needs the whole row in one program
+    if scales is None and not device.current().large_tiles:  # an FP8 scale needs the whole row in one program
         block = min(block, 2048)
     rows = device.rows_per_program(tokens, block, 2048)
     device.run(
@@ -37,6 +37,8 @@ def activate(x: tl.tensor, cap: float, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0.0, x)
     elif FUNCTION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
+    elif FUNCTION == "tanh":
+        x = tanh(x)
     elif FUNCTION == "softcap":
         x = cap * tanh(x / cap)
     return x

@@ -9,28 +9,19 @@ from typing import TYPE_CHECKING, ClassVar
 from onnx_ir import Value
 
 from llmc.ops.attention.lowering import lower_bidirectional, lower_paged
+from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, CachedHeads, Heads
 from llmc.ops.base import Op, Spec
-from llmc.ops.lowering import Lowering
+from llmc.ops.emitter import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Decode splits a sequence's keys among programs only while there are fewer programs than this.
-MAX_SPLIT_PROGRAMS = 512
-
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """Rotates q and k by `angles`. A token sees its own sequence, `window` tokens each way if that is set."""
+class Attention(Heads, Op):
+    """Rotates q and k by `angles`, if given. A token sees its own sequence, `window` tokens each way if set."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int = 0
-    softcap: float = 0.0
-
-    def infer(self, q: Spec, k: Spec, v: Spec, angles: Spec, query_starts: Spec) -> list[Spec]:
+    def infer(self, q: Spec, k: Spec, v: Spec, angles: Spec | None, query_starts: Spec) -> list[Spec]:
         return [q]
 
     def lower(self, b: Lowering, *inputs: Value) -> Sequence[Value]:
@@ -46,21 +37,13 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
-class PagedAttention(Op):
+class PagedAttention(CachedHeads, Op):
     """Rotates q and k, writes k and v to their slots, and lets a token see the last `window` up to itself.
 
     The cache is `[blocks, 2, kv_heads, block_size, head_dim]` and is updated in place; an FP8 cache holds
     keys and values divided by their scales. With as many tokens as sequences, each sequence has one.
+    No block is read that lies wholly behind the window of a sequence's first new token.
     """
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int = 0
-    softcap: float = 0.0
-    k_scale: float = 1.0
-    v_scale: float = 1.0
 
     in_place: ClassVar[dict[int, int]] = {1: 4}
 
@@ -69,7 +52,7 @@ class PagedAttention(Op):
         q: Spec,
         k: Spec,
         v: Spec,
-        angles: Spec,
+        angles: Spec | None,
         cache: Spec,
         query_starts: Spec,
         context_lens: Spec,

@@ -8,16 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.attention import MAX_SPLIT_PROGRAMS, PagedAttention
+from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, CachedHeads
 from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tiles, to_exponent
 from llmc.ops.device import await_inputs, narrow
-from llmc.ops.rope.kernels import load_rotated
+from llmc.ops.rope.kernels import load_rotated, rotary_width
 
 _MAX_SPLITS = 32
 
 
 def decode(
-    op: PagedAttention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
+    op: CachedHeads, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None,
     cache: Tensor, query_starts: Tensor, context_lens: Tensor, block_table: Tensor, slots: Tensor,
 ) -> None:  # fmt: skip
     sequences, group = len(context_lens), op.heads // op.kv_heads
@@ -25,7 +25,7 @@ def decode(
     _, keys, stages = fit_tiles(16, 64, 3, block * q.element_size())
     programs = min(2 * device.current().multiprocessors, MAX_SPLIT_PROGRAMS)
     splits = max(1, min(programs // (sequences * op.kv_heads), _MAX_SPLITS))
-    if device.current().coarse:
+    if device.current().large_tiles:
         splits = 1
     partials = None
     if splits > 1:
@@ -34,7 +34,7 @@ def decode(
         _decode, (op.kv_heads, sequences, splits), out, partials, q, k, v, angles, cache,
         query_starts, context_lens, block_table, slots, len(q), len(cache), block_table.shape[1],
         q.stride(0), k.stride(0), v.stride(0), *block_table.stride(), op.scale, op.k_scale, op.v_scale,
-        KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, ROTARY=angles.shape[1], PAGE=cache.shape[3],
+        KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, ROTARY=rotary_width(angles), PAGE=cache.shape[3],
         WINDOW=op.window, SOFTCAP=op.softcap, ROWS=max(16, triton.next_power_of_2(group)), KEYS=keys,
         BLOCK=block, num_warps=4, num_stages=stages,
     )  # fmt: skip
@@ -70,8 +70,9 @@ def _decode(
     dtype: tl.constexpr = q.dtype.element_ty
     member, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     head = kv_head * GROUP + member
-    turn = angles + token * ROTARY + 0 * member
-    query = load_rotated(q + token * q_stride + head * DIM, turn, member < GROUP, DIM, ROTARY, BLOCK).to(dtype)
+    query = load_rotated(
+        q + token * q_stride + head * DIM, angles, token + 0 * member, member < GROUP, DIM, ROTARY, BLOCK
+    ).to(dtype)
     keys = cache + kv_head * PAGE * DIM
     values = keys + KV_HEADS * PAGE * DIM
 
@@ -83,7 +84,8 @@ def _decode(
         one = tl.zeros((1, 1), tl.int32)
         key = load_rotated(
             k + token * k_stride + kv_head * DIM + one,
-            angles + token * ROTARY + one,
+            angles,
+            token + one,
             one == 0,
             DIM,
             ROTARY,
@@ -101,7 +103,7 @@ def _decode(
         total += value.to(tl.float32)
 
     position = tl.minimum(tl.maximum(tl.load(context_lens + sequence), 1), table_width * PAGE) - 1
-    first = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS if WINDOW > 0 else 0
+    first = tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else 0
     share = tl.cdiv(tl.cdiv(position - first, KEYS), tl.num_programs(2)) * KEYS
     start = first + split * share
     total, weight, peak = attend(

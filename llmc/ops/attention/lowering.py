@@ -7,18 +7,16 @@ Padding repeats a sequence's own last token, so nothing that another request wro
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx_ir import DataType, Shape, Value
 
 from llmc.format.graph import width
+from llmc.ops.attention.settings import CachedHeads, Heads
 from llmc.ops.base import Spec
-from llmc.ops.lowering import Lowering
+from llmc.ops.emitter import Lowering
 from llmc.weights.recipes import FLOAT8, FLOAT8_MAX, Array
-
-if TYPE_CHECKING:
-    from llmc.ops.attention import Attention, PagedAttention
 
 
 class _Queries(NamedTuple):
@@ -30,7 +28,7 @@ class _Queries(NamedTuple):
 
 
 def lower_bidirectional(
-    b: Lowering, op: Attention, q: Value, k: Value, v: Value, angles: Value, query_starts: Value
+    b: Lowering, op: Heads, q: Value, k: Value, v: Value, angles: Value | None, query_starts: Value
 ) -> Any:
     queries = _queries(b, query_starts)
 
@@ -45,17 +43,18 @@ def lower_bidirectional(
         return b.And(real, b.LessOrEqual(reach, op.window or 1 << 40))
 
     table = _rotated_heads(b, op, q, k, v, angles)
-    keys, values = (b.GatherND(table, rows) for rows in b.shared(("key rows", op.heads, op.kv_heads), key_rows))
+    read = b.shared(("key rows", op.heads, op.kv_heads), key_rows)
+    keys, values = (b.GatherND(table, rows) for rows in read)
     return _attend(b, op, table, keys, values, queries, b.shared(("visible", op.window), visible))
 
 
 def lower_paged(
     b: Lowering,
-    op: PagedAttention,
+    op: CachedHeads,
     q: Value,
     k: Value,
     v: Value,
-    angles: Value,
+    angles: Value | None,
     cache: Value,
     query_starts: Value,
     context_lens: Value,
@@ -63,8 +62,9 @@ def lower_paged(
     slots: Value,
 ) -> list[Value]:
     """The cache input becomes `[rows, head_dim]`, and bytes if it is FP8. Bind it to the output too."""
-    block_size, fp8 = Spec.of(cache).shape[3], cache.dtype == DataType.FLOAT8E4M3FN
-    cache.shape = Shape([f"cache_rows_{op.kv_heads}", op.head_dim])
+    pool, _, _, block_size, _ = Spec.of(cache).shape
+    fp8 = cache.dtype == DataType.FLOAT8E4M3FN
+    cache.shape = Shape([f"{pool}_rows_{op.kv_heads}", op.head_dim])
     queries = _queries(b, query_starts)
     head_rows = np.arange(2 * op.kv_heads) * block_size  # within a block: the keys' heads, then the values'
 
@@ -74,8 +74,10 @@ def lower_paged(
     def written_rows() -> Any:
         """The whole table is written, which saves a node. Its queries go to block 0, which nothing reads."""
         slot = b.Reshape(b.cast(slots, DataType.INT64), [-1, 1])
-        kept = b.Mul(first_row(b.Div(slot, block_size), slot), np.repeat([0, 1], [op.heads, len(head_rows)]))
-        return b.Reshape(b.Add(kept, np.append(np.arange(op.heads) % block_size, head_rows)), [-1, 1, 1])
+        is_kept = np.repeat([0, 1], [op.heads, len(head_rows)])
+        first = b.Mul(first_row(b.Div(slot, block_size), slot), is_kept)
+        within = np.append(np.arange(op.heads) % block_size, head_rows)
+        return b.Reshape(b.Add(first, within), [1, -1, 1])
 
     def window() -> tuple[Value, Value]:
         context = b.Unsqueeze(b.cast(context_lens, DataType.INT64), [1])
@@ -96,13 +98,17 @@ def lower_paged(
         cache.dtype = b.source.outputs[1].dtype = DataType.UINT8
         scales = np.repeat([1, op.k_scale, op.v_scale], [op.heads, op.kv_heads, op.kv_heads])[:, None]
         by_token = b.cast(b.Reshape(table, [-1, len(scales), op.head_dim]), DataType.FLOAT)
-        new = b.Reshape(_encode_fp8(b, b.Div(by_token, b.constant(scales, DataType.FLOAT))), [-1, 1, op.head_dim])
-    updated = b.ScatterND(cache, b.shared(("written rows", op.heads, op.kv_heads), written_rows), new)
+        codes = _encode_fp8(b, b.Div(by_token, b.constant(scales, DataType.FLOAT)))
+        new = b.Reshape(codes, [1, -1, op.head_dim])
+    written = b.shared(("written rows", slots, op.heads, op.kv_heads), written_rows)
+    updated = b.ScatterND(cache, written, new)
     updated.shape = cache.shape
     positions, visible = b.shared(("window", op.window), window)
-    keys, values = (b.Gather(updated, rows) for rows in b.shared(("read", op.window, op.kv_heads), read_rows))
+    read = b.shared(("read rows", block_table, op.window, op.kv_heads), read_rows)
+    keys, values = (b.Gather(updated, rows) for rows in read)
     if fp8:
-        keys, values = _decode_fp8(b, keys, op.k_scale, q.dtype), _decode_fp8(b, values, op.v_scale, q.dtype)
+        keys = _decode_fp8(b, keys, op.k_scale, q.dtype)
+        values = _decode_fp8(b, values, op.v_scale, q.dtype)
     return [_attend(b, op, table, keys, values, queries, visible), updated]
 
 
@@ -119,39 +125,45 @@ def _queries(b: Lowering, query_starts: Value) -> _Queries:
     return b.shared("queries", make)
 
 
-def _rotated_heads(b: Lowering, op: Attention | PagedAttention, q: Value, k: Value, v: Value, angles: Value) -> Any:
-    """`[tokens * heads, 1, head_dim]`. Each head is a sequence to RotaryEmbedding; values turn by no angle."""
-
-    def turns() -> list[Value]:
-        unturned = b.constant(np.repeat([[1, 0]], width(angles) // 2, axis=1), q.dtype)
-        return list(b.Split(b.Concat(unturned, b.cast(angles, q.dtype), axis=0), axis=1, num_outputs=2, outputs=2))
-
-    def turn_of_each_head() -> Any:
-        tokens = b.Unsqueeze(b.Range(1, b.Add(b.Gather(b.Shape(angles), 0), 1), 1), [1])
-        return b.Reshape(b.Mul(tokens, np.repeat([1, 0], [op.heads + op.kv_heads, op.kv_heads])), [-1, 1])
-
+def _rotated_heads(b: Lowering, op: Heads, q: Value, k: Value, v: Value, angles: Value | None) -> Any:
+    """`[1, tokens * heads, head_dim]`."""
     split = q.producer()
-    packed = split is not None and split.op_type == "Split" and list(split.outputs) == [q, k, v]
-    heads = b.Reshape(split.inputs[0] if split and packed else b.Concat(q, k, v, axis=1), [-1, 1, op.head_dim])
-    which = b.shared((angles, op.heads, op.kv_heads), turn_of_each_head)
-    table = b.RotaryEmbedding(heads, *b.shared(angles, turns), which, num_heads=1, rotary_embedding_dim=width(angles))
+    if split is not None and split.op_type == "Split" and list(split.outputs) == [q, k, v]:
+        packed = split.inputs[0]
+    else:
+        packed = b.Concat(q, k, v, axis=1)
+    table = b.Reshape(packed, [1, -1, op.head_dim])
+    if angles is not None:
+        turns = b.shared((angles, op.heads, op.kv_heads), lambda: _turns(b, op, angles, q.dtype))
+        # Each head is a position of one sequence. As a sequence each, they would pass CUDA's limit on a grid.
+        table = b.RotaryEmbedding(table, *turns, num_heads=1, rotary_embedding_dim=width(angles))
     table.dtype = q.dtype
     return table
 
 
-def _rows(b: Lowering, op: Attention | PagedAttention, queries: _Queries, heads: Array) -> Any:
+def _turns(b: Lowering, op: Heads, angles: Value, dtype: DataType | None) -> list[Value]:
+    """The cosines and sines for each row of the table of heads. Values turn by no angle."""
+    unturned = b.constant(np.repeat([[1, 0]], width(angles) // 2, axis=1), dtype)
+    choices = b.Concat(unturned, b.cast(angles, dtype), axis=0)
+    tokens = b.Unsqueeze(b.Range(1, b.Gather(b.Shape(choices), 0), 1), [1])
+    turned = np.repeat([1, 0], [op.heads + op.kv_heads, op.kv_heads])
+    chosen = b.Reshape(b.Mul(tokens, turned), [1, -1])
+    return [b.Gather(half, chosen, axis=0) for half in b.Split(choices, axis=1, num_outputs=2, outputs=2)]
+
+
+def _rows(b: Lowering, op: Heads, queries: _Queries, heads: Array) -> Any:
     """`[sequences, heads, longest]`: where these heads of each new token lie in the table."""
     tokens = b.Unsqueeze(b.Add(queries.starts, queries.offsets), [1])
     return b.Add(b.Mul(tokens, op.heads + 2 * op.kv_heads), heads[:, None])
 
 
 def _as_index(b: Lowering, rows: Value) -> Any:
-    return b.Mul(b.Unsqueeze(rows, [3]), [1, 0])
+    return b.Mul(b.Unsqueeze(rows, [3]), [0, 1])
 
 
 def _attend(
     b: Lowering,
-    op: Attention | PagedAttention,
+    op: Heads,
     table: Value,
     keys: Value,
     values: Value,
@@ -165,14 +177,16 @@ def _attend(
     group, dtype = op.heads // op.kv_heads, table.dtype
 
     def folded_heads() -> Any:
-        return b.Where(b.Or(b.Equal(queries.longest, 1), b.constant(bool(op.softcap), DataType.BOOL)), [group], [1])
+        always = b.constant(bool(op.softcap), DataType.BOOL)
+        return b.Where(b.Or(b.Equal(queries.longest, 1), always), [group], [1])
 
     fold = b.shared(("fold", group, bool(op.softcap)), folded_heads)
 
     def query_rows() -> tuple[Value, Value]:
         rows = _rows(b, op, queries, np.arange(op.heads))
         places = b.Reshape(b.Range(0, b.Size(rows), 1), b.Shape(rows))
-        back = b.Compress(b.Reshape(b.Transpose(places, perm=[0, 2, 1]), [-1, op.heads, 1]), queries.real, axis=0)
+        by_token = b.Reshape(b.Transpose(places, perm=[0, 2, 1]), [-1, op.heads, 1])
+        back = b.Compress(by_token, queries.real, axis=0)
         heads, per_head = b.Div(op.heads, fold), b.Mul(queries.longest, fold)
         head = b.Div(back, per_head)
         back = b.Concat(b.Div(head, heads), b.Mod(head, heads), b.Mod(back, per_head), axis=2)
@@ -188,7 +202,8 @@ def _attend(
     if op.softcap:  # spelled out, since runtimes disagree on whether Attention caps before it masks
         scaled = b.Mul(folded, b.constant(op.scale / op.softcap, dtype))
         capped = b.Tanh(b.MatMul(scaled, b.Transpose(keys, perm=[0, 1, 3, 2])))
-        mixed = b.MatMul(b.Softmax(b.Add(b.Mul(capped, b.constant(op.softcap, dtype)), bias), axis=-1), values)
+        scores = b.Add(b.Mul(capped, b.constant(op.softcap, dtype)), bias)
+        mixed = b.MatMul(b.Softmax(scores, axis=-1), values)
     else:
         mixed = b.Attention(folded, keys, values, bias, scale=op.scale)
     return b.Reshape(b.GatherND(mixed, back), [-1, op.heads * op.head_dim])

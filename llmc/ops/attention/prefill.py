@@ -7,16 +7,16 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.attention import Attention, PagedAttention
+from llmc.ops.attention.settings import CachedHeads, Heads
 from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tiles
 from llmc.ops.device import await_inputs, narrow
-from llmc.ops.rope.kernels import load_rotated
+from llmc.ops.rope.kernels import load_rotated, rotary_width
 
 _SPARE_PROGRAMS = 16
 
 
 def prefill(
-    op: PagedAttention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
+    op: CachedHeads, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None,
     cache: Tensor, query_starts: Tensor, context_lens: Tensor, block_table: Tensor, slots: Tensor,
 ) -> None:  # fmt: skip
     """Sequences with one new token are left to the decode kernel."""
@@ -27,44 +27,46 @@ def prefill(
 
 
 def bidirectional(
-    op: Attention, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor,
+    op: Heads, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None,
     query_starts: Tensor,
 ) -> None:  # fmt: skip
-    rotated_q = device.carve(scratch, 0, q.dtype, *q.shape)
-    rotated_k = device.carve(scratch, rotated_q.nbytes, k.dtype, *k.shape)
-    _rotate_all(op, rotated_q, rotated_k, q, k, v, angles, None, 1.0, 1.0)
-    _attend_all(op, out, rotated_q, rotated_k, v, query_starts, None, None, op.scale, 1.0)
+    if angles is not None:
+        rotated_q = device.carve(scratch, 0, q.dtype, *q.shape)
+        rotated_k = device.carve(scratch, rotated_q.nbytes, k.dtype, *k.shape)
+        _rotate_all(op, rotated_q, rotated_k, q, k, v, angles, None, 1.0, 1.0)
+        q, k = rotated_q, rotated_k
+    _attend_all(op, out, q, k, v, query_starts, None, None, op.scale, 1.0)
 
 
 def _rotate_all(
-    op: Attention | PagedAttention, q_out: Tensor, kv_out: Tensor, q: Tensor, k: Tensor, v: Tensor,
-    angles: Tensor, slots: Tensor | None, k_scale: float, v_scale: float,
+    op: Heads, q_out: Tensor, kv_out: Tensor, q: Tensor, k: Tensor, v: Tensor,
+    angles: Tensor | None, slots: Tensor | None, k_scale: float, v_scale: float,
 ) -> None:  # fmt: skip
     block = triton.next_power_of_2(op.head_dim)
     rows = device.rows_per_program(len(q) * op.heads, block, 2048)
     device.run(
         _rotate, (triton.cdiv(len(q) * op.heads, rows), 2), q_out, kv_out, q, k, v, angles, slots,
         len(q), len(kv_out), q.stride(0), k.stride(0), v.stride(0), k_scale, v_scale,
-        HEADS=op.heads, KV_HEADS=op.kv_heads, DIM=op.head_dim, ROTARY=angles.shape[1],
+        HEADS=op.heads, KV_HEADS=op.kv_heads, DIM=op.head_dim, ROTARY=rotary_width(angles),
         PAGE=0 if slots is None else kv_out.shape[3], ROWS=rows, BLOCK=block,
     )  # fmt: skip
 
 
 def _attend_all(
-    op: Attention | PagedAttention, out: Tensor, q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor,
+    op: Heads, out: Tensor, q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor,
     context_lens: Tensor | None, block_table: Tensor | None, scale: float, v_scale: float,
 ) -> None:  # fmt: skip
     sequences, group = len(query_starts) - 1, op.heads // op.kv_heads
     block = max(16, triton.next_power_of_2(op.head_dim))
     # Measured on an H100 with heads of 128. Float32 has no tensor cores, and large tiles spill.
-    best = (128, 128, 2) if q.element_size() == 2 or device.current().coarse else (32, 32, 2)
+    best = (128, 128, 2) if q.element_size() == 2 or device.current().large_tiles else (32, 32, 2)
     rows, keys, stages = fit_tiles(*best, block * q.element_size())
     table = (0, 0, 0) if block_table is None else (block_table.shape[1], *block_table.stride())
     # Each sequence may end in a part of a tile, but most of a padded step's sequences have no prefill at all.
-    programs = 1 if device.current().coarse else len(q) * group // rows + min(sequences, _SPARE_PROGRAMS)
+    programs = 1 if device.current().large_tiles else len(q) * group // rows + min(sequences, _SPARE_PROGRAMS)
     device.run(
         _prefill, (op.kv_heads, programs), out, q, k, v, query_starts, context_lens,
-        block_table, len(q), sequences, len(k), *table, k.stride(0), v.stride(0), scale, v_scale,
+        block_table, len(q), sequences, len(k), *table, q.stride(0), k.stride(0), v.stride(0), scale, v_scale,
         KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, PAGE=0 if block_table is None else k.shape[3],
         WINDOW=op.window, SOFTCAP=op.softcap, ROWS=rows, KEYS=keys, BLOCK=block,
         SEQUENCES=max(1024, triton.next_power_of_2(sequences)), num_warps=8 if rows == 128 else 4, num_stages=stages,
@@ -86,12 +88,12 @@ def _rotate(
     if tl.program_id(1) == 0:
         token = rows // HEADS
         heads = q + token * q_stride + rows % HEADS * DIM
-        query = load_rotated(heads, angles + token * ROTARY, token < tokens, DIM, ROTARY, BLOCK)
+        query = load_rotated(heads, angles, token, token < tokens, DIM, ROTARY, BLOCK)
         tl.store(q_out + rows * DIM + d, query.to(q_out.dtype.element_ty), (token < tokens) & (d < DIM))
     elif first < tokens * KV_HEADS:
         token, head = rows // KV_HEADS, rows % KV_HEADS
         live = token < tokens
-        key = load_rotated(k + token * k_stride + head * DIM, angles + token * ROTARY, live, DIM, ROTARY, BLOCK)
+        key = load_rotated(k + token * k_stride + head * DIM, angles, token, live, DIM, ROTARY, BLOCK)
         key = narrow(key / k_scale, kv_out.dtype.element_ty)
         if slots is None:
             tl.store(kv_out + rows * DIM + d, key, live & (d < DIM))
@@ -108,7 +110,7 @@ def _rotate(
 def _prefill(
     out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, query_starts: tl.tensor,
     context_lens: tl.tensor, block_table: tl.tensor, tokens: int, sequences: int, blocks: int,
-    table_width: int, table_row_stride: int, table_stride: int, k_stride: int, v_stride: int,
+    table_width: int, table_row_stride: int, table_stride: int, q_stride: int, k_stride: int, v_stride: int,
     scale: float, v_scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
@@ -131,7 +133,7 @@ def _prefill(
             out, q, k, v, context_lens, block_table, tl.sum(tl.where(mine, index, 0)),
             tl.sum(tl.where(mine, begins, 0)), tl.sum(tl.where(mine, counts, 0)),
             tl.sum(tl.where(mine, tile - ends + tiles, 0)) * ROWS,
-            blocks, table_width, table_row_stride, table_stride, k_stride, v_stride, scale, v_scale,
+            blocks, table_width, table_row_stride, table_stride, q_stride, k_stride, v_stride, scale, v_scale,
             KV_HEADS, GROUP, DIM, PAGE, WINDOW, SOFTCAP, ROWS, KEYS, BLOCK,
         )  # fmt: skip
 
@@ -140,16 +142,16 @@ def _prefill(
 def _attend_tile(
     out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, context_lens: tl.tensor, block_table: tl.tensor,
     sequence: tl.tensor, begin: tl.tensor, count: tl.tensor, first_row: tl.tensor, blocks: int, table_width: int,
-    table_row_stride: int, table_stride: int, k_stride: int, v_stride: int, scale: float, v_scale: float,
+    table_row_stride: int, table_stride: int, q_stride: int, k_stride: int, v_stride: int, scale: float, v_scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The rows from `first_row` of a sequence whose `count` new tokens start at `begin`."""
     kv_head = tl.program_id(0)
     rows, d = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    place = (((begin + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP) * DIM + d
+    token, column = (begin + rows // GROUP).to(tl.int64), (kv_head * GROUP + rows % GROUP) * DIM + d
     mask = (rows < count * GROUP) & (d < DIM)
-    query = tl.load(q + place, mask, 0.0)
+    query = tl.load(q + token * q_stride + column, mask, 0.0)
     if block_table is not None:
         length = tl.minimum(tl.maximum(tl.load(context_lens + sequence), count), table_width * PAGE)
         table = block_table + sequence * table_row_stride
@@ -176,10 +178,12 @@ def _attend_tile(
     peak = tl.full((ROWS,), NO_SCORE, tl.float32)
     clear = 0
     if WINDOW > 0:
+        # Not rounded down to a tile: the blocks behind a window may have been given back.
+        start = tl.maximum(oldest - WINDOW + (1 if PAGE > 0 else 0), 0)
         clear = tl.minimum(tl.cdiv(tl.maximum(newest - WINDOW + 1, 0), KEYS) * KEYS, stop)
         total, weight, peak = attend(
             total, weight, peak, query, position, keys, values, k_stride, v_stride, table, table_stride, blocks,
-            tl.maximum(oldest - WINDOW, 0) // KEYS * KEYS, clear, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP,
+            start, clear, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP,
             KEYS, True,
         )  # fmt: skip
     edge = tl.maximum(edge // KEYS * KEYS, clear)
@@ -192,4 +196,4 @@ def _attend_tile(
         edge, stop, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True,
     )  # fmt: skip
     mixed = total * (v_scale / tl.maximum(weight, 1e-30))[:, None]
-    tl.store(out + place, mixed.to(out.dtype.element_ty), mask)
+    tl.store(out + token * (KV_HEADS * GROUP * DIM) + column, mixed.to(out.dtype.element_ty), mask)

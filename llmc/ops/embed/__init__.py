@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from onnx_ir import DataType, Value
 
 from llmc.ops.base import Op, Spec
+from llmc.ops.emitter import Lowering
 from llmc.ops.linear.lowering import lookup
-from llmc.ops.lowering import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,4 +61,5 @@ class Embed(Op):
     ) -> None:
         from llmc.ops.embed.kernels import embed
 
-        embed(self, outputs[0], tokens, embeds, table, scale)
+        given_factor = 0.0 if self.first else self.embeds_scale
+        embed(outputs[0], tokens, embeds, table, scale, self.format, self.first, self.scale, given_factor)

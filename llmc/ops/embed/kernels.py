@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,18 +10,18 @@ from llmc.ops import device
 from llmc.ops.device import await_inputs
 from llmc.ops.linear.formats import group_size, load_matrix
 
-if TYPE_CHECKING:
-    from llmc.ops.embed import Embed
 
-
-def embed(op: Embed, out: Tensor, tokens: Tensor, embeds: Tensor, table: Tensor, scale: Tensor | None) -> None:
+def embed(
+    out: Tensor, tokens: Tensor, embeds: Tensor, table: Tensor, scale: Tensor | None,
+    format: str, first: int, table_factor: float, given_factor: float,
+) -> None:  # fmt: skip
     count, width = out.shape
     block = min(1024, max(128, triton.next_power_of_2(width)))
     rows = device.rows_per_program(count, block, 1024)
     device.run(
         _embed, (triton.cdiv(count, rows), triton.cdiv(width, block)), out, tokens, embeds, table, scale,
-        count, len(embeds), op.first, op.scale, 0.0 if op.first else op.embeds_scale,
-        VOCAB=len(table), WIDTH=width, FORMAT=op.format, GROUP=group_size(op.format, table, scale),
+        count, len(embeds), first, table_factor, given_factor,
+        VOCAB=len(table), WIDTH=width, FORMAT=format, GROUP=group_size(format, table, scale),
         ROWS=rows, BLOCK=block,
     )  # fmt: skip
 

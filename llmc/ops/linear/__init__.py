@@ -9,22 +9,17 @@ from typing import TYPE_CHECKING
 from onnx_ir import Value
 
 from llmc.ops.base import Op, Spec
+from llmc.ops.emitter import Lowering
 from llmc.ops.linear.lowering import product
-from llmc.ops.lowering import Lowering
+from llmc.ops.linear.settings import WIDENED_ELEMENTS, Product
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Quantised weights are widened this many at a time for cuBLAS, once a batch is too large for our kernels.
-WIDENED_ELEMENTS = 1 << 26
-
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Product, Op):
     """`x @ matrix.T + bias`. The attributes and the last three inputs are those of `Matrix`."""
-
-    format: str = "dense"
-    round_input: int = 0
 
     def infer(self, x: Spec, data: Spec, *rest: Spec | None) -> list[Spec]:
         return [Spec((x.shape[0], data.shape[0]), x.dtype)]

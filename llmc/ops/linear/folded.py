@@ -48,8 +48,8 @@ def affine(y: tl.tensor, gain: tl.tensor, shift: tl.tensor, columns: tl.tensor, 
 
 
 @triton.jit
-def scale_and_bias(y: tl.tensor, rows: tl.tensor, bias: tl.tensor, scale: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT == "fp8":
+def scale_and_bias(y: tl.tensor, rows: tl.tensor, bias: tl.tensor, scale: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    if scale is not None and GROUP == 0:
         y *= tl.load(scale + rows)
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)
@@ -60,12 +60,12 @@ def scale_and_bias(y: tl.tensor, rows: tl.tensor, bias: tl.tensor, scale: tl.ten
 def finish(
     y: tl.tensor, up: tl.tensor, out: tl.tensor, bias: tl.tensor, scale: tl.tensor, residual: tl.tensor,
     token: tl.tensor, tokens: int, output: tl.tensor, cap: float,
-    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.minimum(output, OUTPUTS - 1)[None, :]
-    y = activate(scale_and_bias(y, rows, bias, scale, FORMAT), cap, FUNCTION)
+    y = activate(scale_and_bias(y, rows, bias, scale, GROUP), cap, FUNCTION)
     if GATED:
-        y *= scale_and_bias(up, OUTPUTS + rows, bias, scale, FORMAT)
+        y *= scale_and_bias(up, OUTPUTS + rows, bias, scale, GROUP)
     place = token.to(tl.int64) * OUTPUTS + output[None, :]
     mask = (token < tokens) & (output[None, :] < OUTPUTS)
     if residual is not None:

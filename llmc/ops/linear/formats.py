@@ -14,7 +14,10 @@ def stored_columns(format: str, data: Tensor) -> int:
 
 
 def group_size(format: str, data: Tensor, scale: Tensor | None) -> int:
-    return stored_columns(format, data) // scale.shape[1] if scale is not None and format in BITS else 0
+    """How many columns share a scale. 0 where a scale, if any, is applied to the result instead."""
+    if scale is None or (format == "fp8" and scale.shape[1] == 1):
+        return 0
+    return int(stored_columns(format, data) // scale.shape[1])
 
 
 @triton.jit
@@ -23,9 +26,9 @@ def load_matrix(
     COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
     NARROW: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """`[len(rows), BLOCK]` from column `start`, with zeros past the end. FP8 comes without its scale."""
+    """`[len(rows), BLOCK]` from column `start`, with zeros past the end. Scaled, unless GROUP is 0."""
     rows = rows.to(tl.int64)
-    if GROUP == 0:
+    if FORMAT == "dense" or FORMAT == "fp8":
         columns = start + tl.arange(0, BLOCK)[None, :]
         pointers = data + rows[:, None] * COLUMNS + columns
         if NARROW and COLUMNS % 8 == 0:  # eight bytes to a thread
@@ -34,9 +37,17 @@ def load_matrix(
             tile = tl.load(pointers, eviction_policy="evict_first")
         else:
             tile = tl.load(pointers, columns < COLUMNS, 0.0, eviction_policy="evict_first")
-        if data.dtype.element_ty == tl.uint8:  # FP8 before sm_89: the same bits make a float16 2**8 times smaller
+        if data.dtype.element_ty == tl.uint8:
+            # FP8 before sm_89: the same bits make a float16 2**8 times smaller.
             bits = tile.to(tl.uint16)
-            tile = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+            halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
+            tile = halves.to(tl.float16, bitcast=True) * 256.0
+        if GROUP > 0:
+            RUN: tl.constexpr = min(GROUP & -GROUP, BLOCK)  # a power of two that lies within one group
+            firsts = tl.minimum(start + tl.arange(0, BLOCK // RUN) * RUN, COLUMNS - 1)
+            factors = tl.load(scale + rows[:, None] * (COLUMNS // GROUP) + firsts[None, :] // GROUP)
+            runs = tl.reshape(tile.to(tl.float32), (rows.shape[0], BLOCK // RUN, RUN))
+            tile = tl.reshape(runs * factors[:, :, None], (rows.shape[0], BLOCK))
     else:
         BYTES: tl.constexpr = GROUP // 2 if FORMAT == "int4" else GROUP
         groups = start // GROUP + tl.arange(0, BLOCK // GROUP)[None, :, None]
@@ -52,5 +63,6 @@ def load_matrix(
             centred = shifted - (8388608.0 + tl.load(zero + index, live, 0).to(tl.float32))
         else:
             centred = shifted - (8388616.0 if FORMAT == "int4" else 8388736.0)
-        tile = tl.reshape(centred * tl.load(scale + index, live, 0.0).to(tl.float32), (rows.shape[0], BLOCK))
+        scaled = centred * tl.load(scale + index, live, 0.0).to(tl.float32)
+        tile = tl.reshape(scaled, (rows.shape[0], BLOCK))
     return tile

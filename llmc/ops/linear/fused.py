@@ -9,24 +9,15 @@ from typing import TYPE_CHECKING
 from onnx_ir import DataType
 
 from llmc.ops.base import Op, Spec
+from llmc.ops.linear.settings import FoldedProduct
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 @dataclass(frozen=True)
-class FusedLinear(Op):
-    """For a few tokens, one kernel: `residual + activation(Linear(Norm(x)))`, each part optional.
-
-    When `gated`, the matrix's first half is the gate and its second half the factor.
-    """
-
-    format: str = "dense"
-    norm: str = ""
-    eps: float = 0.0
-    function: str = "identity"
-    cap: float = 0.0
-    gated: int = 0
+class FusedLinear(FoldedProduct, Op):
+    """For a few tokens, a product and its neighbours as one kernel."""
 
     def infer(self, x: Spec, data: Spec, *rest: Spec | None) -> list[Spec]:
         return [Spec((x.shape[0], data.shape[0] // (1 + self.gated)), x.dtype)]

@@ -7,11 +7,10 @@ import triton
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.linear import WIDENED_ELEMENTS
 from llmc.ops.linear.formats import group_size, stored_columns
-from llmc.ops.linear.fused import FusedLinear
 from llmc.ops.linear.matrix_matrix import matrix_matrix, widen
 from llmc.ops.linear.matrix_vector import matrix_vector
+from llmc.ops.linear.settings import WIDENED_ELEMENTS, FoldedProduct
 
 _MAX_QUANTISED_TOKENS = 64
 
@@ -23,7 +22,7 @@ def linear(
     if format == "dense":
         _cublas(out, x, data, bias)
     elif len(x) <= _MAX_QUANTISED_TOKENS:
-        fused_linear(FusedLinear(format), out, x, data, bias, scale, zero, order)
+        fused_linear(FoldedProduct(format), out, x, data, bias, scale, zero, order)
     else:
         if order is not None:
             sorted_x = device.carve(scratch, 0, x.dtype, len(x), len(order))
@@ -55,7 +54,7 @@ def _cublas(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None
 
 
 def fused_linear(
-    op: FusedLinear, out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None = None,
+    op: FoldedProduct, out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None = None,
     scale: Tensor | None = None, zero: Tensor | None = None, order: Tensor | None = None,
     gain: Tensor | None = None, shift: Tensor | None = None, residual: Tensor | None = None,
 ) -> None:  # fmt: skip
@@ -73,11 +72,11 @@ def fused_linear(
     )  # fmt: skip
 
 
-def _tiles(op: FusedLinear, tokens: int, outputs: int, columns: int, element_bytes: int) -> tuple[int, int, int]:
+def _tiles(op: FoldedProduct, tokens: int, outputs: int, columns: int, element_bytes: int) -> tuple[int, int, int]:
     """Tokens, matrix rows and matrix columns per tile."""
     token_tile = 1 if tokens == 1 else 16 if tokens <= 16 else 64
     whole = max(128, triton.next_power_of_2(columns))
-    if device.current().coarse:
+    if device.current().large_tiles:
         block = min(whole, 1024)
         return token_tile, min(max(16, triton.next_power_of_2(outputs)), (1 << 20) // block), block
     if tokens > 1:

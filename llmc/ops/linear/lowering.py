@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType, Value
 
 from llmc.format.graph import width
 from llmc.ops.base import Spec
+from llmc.ops.emitter import Lowering
 from llmc.ops.linear.explicit import explicit_product
-from llmc.ops.lowering import Lowering
+from llmc.ops.linear.settings import Product
 from llmc.weights.matrix import BITS
-
-if TYPE_CHECKING:
-    from llmc.ops.linear import Linear
 
 
 def product(
     b: Lowering,
-    op: Linear,
+    op: Product,
     x: Value,
     data: Value,
     bias: Value | None = None,
@@ -35,10 +33,7 @@ def product(
     if order is not None:
         x = b.Gather(x, order, axis=1)
     if op.format == "fp8":
-        # A factor of 1 that waits for `x`. Without it ONNX Runtime widens every matrix first, and holds them all.
-        one = b.cast(b.Min(b.Size(x), 1), DataType.FLOAT)
-        widened = b.DequantizeLinear(data, b.Mul(b.Reshape(scale, [-1]), one), axis=0)
-        return b.Gemm(x, b.cast(widened, dtype), bias, transB=1)
+        return b.Gemm(x, b.cast(_widened_fp8(b, x, data, scale), dtype), bias, transB=1)
     bits = BITS[op.format]
     outputs, groups = Spec.of(scale).shape
     columns = width(data) * 8 // bits
@@ -57,10 +52,21 @@ def product(
     return y if bias is None else b.Add(y, bias)
 
 
+def _widened_fp8(b: Lowering, x: Value, data: Value, scale: Value) -> Any:
+    # A factor of 1 that waits for `x`. Without it ONNX Runtime widens every matrix first, and holds them all.
+    one = b.cast(b.Min(b.Size(x), 1), DataType.FLOAT)
+    factors = b.Mul(b.Reshape(scale, [-1]), one)
+    if width(scale) == 1:
+        return b.DequantizeLinear(data, factors, axis=0)
+    groups = b.Reshape(data, [-1, width(data) // width(scale)])  # the CUDA provider takes no blocks of FP8
+    return b.Reshape(b.DequantizeLinear(groups, factors, axis=0), [-1, width(data)])
+
+
 def _pack_nibbles(b: Lowering, codes: Value) -> Any:
     rows, count = Spec.of(codes).shape
     pairs = b.Reshape(b.Pad(b.cast(codes, DataType.INT32), [0, 0, 0, count % 2]), [rows, -1, 2])
-    return b.cast(b.ReduceSum(b.Mul(pairs, b.constant([1, 16], DataType.INT32)), [2], keepdims=0), DataType.UINT8)
+    shifted = b.Mul(pairs, b.constant([1, 16], DataType.INT32))
+    return b.cast(b.ReduceSum(shifted, [2], keepdims=0), DataType.UINT8)
 
 
 def lookup(b: Lowering, format: str, data: Value, scale: Value | None, rows: Value) -> Any:

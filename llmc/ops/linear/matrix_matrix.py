@@ -39,7 +39,7 @@ def matrix_matrix(
         if GATED:
             tile = load_matrix(data, scale, zero, OUTPUTS + rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
             up = tl.dot(values, tl.trans(tile.to(dtype)), up, input_precision="ieee")
-    finish(y, up, out, bias, scale, residual, token, tokens, output, cap, OUTPUTS, FORMAT, FUNCTION, GATED)
+    finish(y, up, out, bias, scale, residual, token, tokens, output, cap, OUTPUTS, GROUP, FUNCTION, GATED)
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def widen(
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows, start = first + tl.minimum(output, count - 1), tl.program_id(1) * BLOCK
     tile = load_matrix(data, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, BLOCK).to(tl.float32)
-    tile = scale_and_bias(tile, rows[:, None], None, scale, FORMAT)
+    tile = scale_and_bias(tile, rows[:, None], None, scale, GROUP)
     columns = start + tl.arange(0, BLOCK)[None, :]
     mask = (output[:, None] < count) & (columns < COLUMNS)
     tl.store(out + output[:, None] * COLUMNS + columns, tile.to(out.dtype.element_ty), mask)

@@ -27,6 +27,13 @@ def _runs(start: int, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _groups(rows: tl.tensor, start: int, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Where the scale of each row's runs lies."""
+    first = rows.to(tl.int64)[:, None] * (COLUMNS // GROUP)
+    return first + _runs(start, COLUMNS, BLOCK)[None, :] // (GROUP // RUN)
+
+
+@triton.jit
 def _load_tile(
     data: tl.tensor, rows: tl.tensor, start: int, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
@@ -56,6 +63,8 @@ def _products(
         terms = tile.to(tl.float32) * values
     elif FORMAT == "fp8":
         terms = tl.sum(tl.reshape(tile.to(tl.float32) * values, (tile.shape[0], BLOCK // RUN, RUN)), 2)
+        if GROUP > 0:
+            terms *= tl.load(scale + _groups(rows, start, COLUMNS, GROUP, BLOCK))
     else:
         BITS: tl.constexpr = 4 if FORMAT == "int4" else 8
         values = tl.reshape(values, (1, BLOCK // RUN, RUN))
@@ -65,8 +74,7 @@ def _products(
         codes = (tile[:, :, None] >> (first_bit - place).to(tile.dtype)).to(tl.int32) & mask
         lift = ((-place + _LIFT + 127) << 23).to(tl.float32, bitcast=True)
         sums = tl.sum(codes.to(tl.float32, bitcast=True) * (values * lift), 2)
-        groups = rows.to(tl.int64)[:, None] * (COLUMNS // GROUP)
-        groups += _runs(start, COLUMNS, BLOCK)[None, :] // (GROUP // RUN)
+        groups = _groups(rows, start, COLUMNS, GROUP, BLOCK)
         middle = 1 << BITS - 1 if zero is None else tl.load(zero + groups)
         terms = (sums * _REST - tl.sum(values, 2) * middle) * tl.load(scale + groups).to(tl.float32)
     return terms
@@ -115,4 +123,4 @@ def matrix_vector(
     if LATE:
         factor = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
         y, up = y * factor, up * factor
-    finish(y, up, out, bias, scale, residual, token, tokens, output, cap, OUTPUTS, FORMAT, FUNCTION, GATED)
+    finish(y, up, out, bias, scale, residual, token, tokens, output, cap, OUTPUTS, GROUP, FUNCTION, GATED)

@@ -11,19 +11,19 @@ from onnx_ir import DataType, Value
 
 from llmc.format.graph import width
 from llmc.ops.base import Op, Spec
-from llmc.ops.lowering import Lowering
+from llmc.ops.emitter import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SHRINK_SPLITS = 8
+_SHRINK_SPLITS = 8
 
 
 @dataclass(frozen=True)
 class Lora(Op):
     """`y + x @ down[a].T @ up[a]` for a token whose adapter is `a`; -1 adds nothing.
 
-    A packed Linear has up to three parts. Each has an `up` of `[slots, rank, its outputs]`, and its own
+    Each part of a packed Linear has an `up` of `[slots, rank, its outputs]`, and its own
     run of rows in `down`, which is `[slots, parts * rank, inputs]`. After an Embed, `x` is token ids,
     which stand for one-hot rows counted from `first`. Without `adapters`, every token uses slot 0.
     """
@@ -45,7 +45,8 @@ class Lora(Op):
         if x.dtype == DataType.INT32:
             column = b.Sub(b.cast(x, DataType.INT64), self.first)
             held = b.Max(b.Min(column, inputs - 1), 0)
-            low = b.Transpose(b.Where(b.Equal(column, held), b.Gather(downs, held, axis=1), zero), perm=[1, 0])
+            found = b.Where(b.Equal(column, held), b.Gather(downs, held, axis=1), zero)
+            low = b.Transpose(found, perm=[1, 0])
         else:
             low = b.Gemm(x, downs, transB=1)
         if adapters is not None:
@@ -53,14 +54,16 @@ class Lora(Op):
             mine = b.shared((adapters, owners), lambda: b.Equal(b.Unsqueeze(adapters, [1]), owners))
             low = b.Where(mine, low, zero)
         columns = np.arange(slots * ranks).reshape(slots, len(ups), rank)
-        lows = [low] if len(ups) == 1 else [b.Gather(low, columns[:, i].ravel(), axis=1) for i in range(len(ups))]
-        parts = [b.MatMul(own, b.Reshape(up, [slots * rank, width(up)])) for own, up in zip(lows, ups, strict=True)]
+        parts = []
+        for part, up in enumerate(ups):
+            own = low if len(ups) == 1 else b.Gather(low, columns[:, part].ravel(), axis=1)
+            parts.append(b.MatMul(own, b.Reshape(up, [slots * rank, width(up)])))
         return [b.Add(y, parts[0] if len(parts) == 1 else b.Concat(*parts, axis=1))]
 
     def scratch_bytes(self, y: Spec, x: Spec, adapters: Spec | None, down: Spec, *ups: Spec) -> int:
-        return int(SHRINK_SPLITS * y.shape[0] * down.shape[1] * 4)
+        return int(_SHRINK_SPLITS * y.shape[0] * down.shape[1] * 4)
 
     def launch(self, outputs: Sequence[Tensor], scratch: Tensor, y: Tensor, *inputs: Any) -> None:
         from llmc.ops.lora.kernels import lora
 
-        lora(outputs[0], scratch, self.first, y, *inputs)
+        lora(outputs[0], scratch, _SHRINK_SPLITS, self.first, y, *inputs)

@@ -10,8 +10,8 @@ from onnx_ir import DataType, Value
 
 from llmc.format.graph import width
 from llmc.ops.base import Op, Spec
+from llmc.ops.emitter import Lowering
 from llmc.ops.fp8 import row_outputs
-from llmc.ops.lowering import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor

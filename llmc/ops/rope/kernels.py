@@ -33,21 +33,23 @@ def _angles(
     tl.store(out + rows * 2 * HALF + HALF + pairs, tl.sin(angle) * scale, mask)
 
 
+def rotary_width(angles: Tensor | None) -> int:
+    return 0 if angles is None else int(angles.shape[1])
+
+
 @triton.jit
 def load_rotated(
-    heads: tl.tensor,
-    angles: tl.tensor,
-    live: tl.tensor,
-    DIM: tl.constexpr,
-    ROTARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
+    heads: tl.tensor, angles: tl.tensor, token: tl.tensor, live: tl.tensor,
+    DIM: tl.constexpr, ROTARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Float32 `[rows, BLOCK]` from a column of pointers to heads, with the first ROTARY elements rotated."""
-    HALF: tl.constexpr = ROTARY // 2
     d = tl.arange(0, BLOCK)[None, :]
-    turned = live & (d < ROTARY)
     x = tl.load(heads + d, live & (d < DIM), 0.0).to(tl.float32)
-    partner = tl.load(heads + (d + HALF) % ROTARY, turned, 0.0).to(tl.float32)
-    cos = tl.load(angles + d % HALF, turned, 1.0)
-    sin = tl.load(angles + HALF + d % HALF, turned, 0.0)
-    return x * cos + tl.where(d < HALF, -partner, partner) * sin
+    if angles is not None:
+        HALF: tl.constexpr = ROTARY // 2
+        turned = live & (d < ROTARY)
+        partner = tl.load(heads + (d + HALF) % ROTARY, turned, 0.0).to(tl.float32)
+        cos = tl.load(angles + token * ROTARY + d % HALF, turned, 1.0)
+        sin = tl.load(angles + token * ROTARY + HALF + d % HALF, turned, 0.0)
+        x = x * cos + tl.where(d < HALF, -partner, partner) * sin
+    return x
