@@ -1,6 +1,6 @@
 """From a checkpoint to each rank's graph and the manifest, whose weights are still recipes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -8,6 +8,7 @@ import onnx_ir as ir
 from llmc.convert import settings
 from llmc.convert.checkpoint import Checkpoint
 from llmc.convert.tables import settle_tables
+from llmc.format.features import required_features
 from llmc.format.graph import cache_bytes_per_token
 from llmc.format.manifest import Manifest
 from llmc.format.options import BuildOptions
@@ -75,6 +76,7 @@ def plan(
         source=model,
         options=given.given(),
     )
+    manifest = replace(manifest, requires=required_features(manifest, graphs))
     # A tied head's copy, or a language head that this form of the model does not have.
     spare_head = f"{family.language_head}." + ("weight" if architecture.head == "language" else "")
     return Plan(manifest, graphs, (*family.unused, spare_head))

@@ -5,23 +5,26 @@ from __future__ import annotations
 import json
 import math
 import shlex
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from llmc.base.errors import LlmcError, brief
-from llmc.base.files import digest, inside, read_json
+from llmc.base.errors import LlmcError, brief, some
+from llmc.base.files import inside, read_json
 from llmc.base.records import checksum, from_json
 from llmc.base.version import VERSION
+from llmc.format.digests import PIECE_SUMS, digest
+from llmc.format.embedding import Embedding, TextRules
+from llmc.format.features import FEATURES
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "llmc-engine"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # from here on, what an engine needs of llmc is in `requires`
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """Where scores are read: the `last` token, the `last_marker`, or the `last_unmarked` one."""
+    """Where scores are read: the `first` or `last` token, the `last_marker`, or the `last_unmarked` one."""
 
     labels: list[str]
     read_at: str = "last"
@@ -37,6 +40,18 @@ class Classifier:
         weights = [math.exp(score - peak) for score in scores]
         total = sum(weights)
         return [weight / total for weight in weights]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What an EAGLE-3 head needs of the engine that it drafts for, its target."""
+
+    hidden_size: int  # the target's
+    vocab_size: int  # the target's
+    layers: int | None  # the target's depth, where the head's config says
+    taps: list[int] | None  # indices into transformers' hidden_states; None is 2, N // 2 and N - 3
+    token_ids: list[int]  # the target's id of each column of `logits`
+    has_table: bool  # without one, the runtime passes the target's rows as `embeds`
 
 
 class StoredFile(TypedDict):
@@ -58,7 +73,7 @@ class Manifest:
     block_size: int
     cache_bytes_per_token: int  # over all ranks
     causal: bool
-    pooling: str
+    pooling: str  # last, mean, first, max, mean_sqrt_len or weighted_mean; several are joined by `+`
     eos_token_ids: list[int]
     classifier: Classifier | None
     quantization: str | None  # the format of the weights: int4, int8 or fp8
@@ -76,16 +91,34 @@ class Manifest:
     built_with: dict[str, str] = field(default_factory=dict)
     backend: dict[str, Any] = field(default_factory=dict)  # whatever the target's backend needs at load
     files: dict[str, StoredFile] = field(default_factory=dict)
+    # Version 1 has none of the rest, and the defaults describe its engines.
+    digest_method: str = "sha256"
+    requires: list[str] = field(default_factory=list)  # names in `FEATURES`
+    text_rules: TextRules = field(default_factory=TextRules)
+    embedding: Embedding = field(default_factory=Embedding)
+    draft: Draft | None = None
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, as keywords of `generate`
+    followed: dict[str, list[str]] = field(default_factory=dict)  # the checkpoint's files, and the settings of each
 
     @property
     def ranks(self) -> int:
         return self.tp * self.pp
 
+    @property
+    def full_embedding_size(self) -> int:
+        """The most `dimensions` that `embed` can give."""
+        modules = self.embedding.modules
+        return modules[-1].width if modules else self.hidden_size * len(self.pooling.split("+"))
+
+    @property
+    def embedding_size(self) -> int:
+        """What `embed` gives by default."""
+        return min(self.full_embedding_size, self.embedding.truncate_dim or self.full_embedding_size)
+
     def check_head(self, head: str) -> None:
         if head not in self.heads:
-            raise LlmcError(
-                f"This {self.architecture} engine has no `{head}` head. Its heads are: {', '.join(self.heads)}."
-            )
+            heads = ", ".join(self.heads)
+            raise LlmcError(f"This {self.architecture} engine has no `{head}` head. Its heads are: {heads}.")
 
     def rank_folder(self, folder: Path, rank: int) -> Path:
         """Where a rank's graph and weights lie. Rank `stage * tp + shard` runs that shard of that stage."""
@@ -95,18 +128,19 @@ class Manifest:
         words = ["llmc", "build", self.source, "-o", str(folder), "--force"]
         for name, value in {**self.options, "target": self.target, **changes}.items():
             if value is not None:
-                words += ["--" + name.replace("_", "-"), str(value)]
+                words += ["--" + name.replace("_", "-"), ",".join(value) if isinstance(value, list) else str(value)]
         return shlex.join(words)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Seal a folder: record the manifest with the size and digest of every file in it."""
     files = {
-        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "digest": digest(path)}
+        path.relative_to(folder).as_posix(): StoredFile(bytes=path.stat().st_size, digest=digest(path, "crc32"))
         for path in sorted(folder.rglob("*"))
         if path.is_file() and path.name != MANIFEST_FILE
     }
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(manifest), "files": files}
+    sealed = replace(manifest, files=files, digest_method="crc32")
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(sealed)}
     (folder / MANIFEST_FILE).write_text(json.dumps({**content, "checksum": checksum(content)}, indent=1))
 
 
@@ -125,30 +159,38 @@ def read_manifest(folder: Path) -> Manifest:
     content = read_json(path)
     if content.get("format") != FORMAT:
         raise LlmcError(f"{path} is not the manifest of an llmc engine.")
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise LlmcError(
             f"{path} has engine format version {brief(content.get('format_version'))}, and llmc {VERSION} "
-            f"reads version {FORMAT_VERSION}. Upgrade llmc, or build the engine again."
+            f"reads up to version {FORMAT_VERSION}. Upgrade llmc, or build the engine again."
         )
     stored_checksum = content.pop("checksum", None)
     if stored_checksum != checksum(content):
         raise LlmcError(f"{path} was altered after the build: its checksum differs. Build the engine again.")
-    del content["format"], content["format_version"]
     try:
-        return from_json(Manifest, content)
+        if lacking := [brief(name) for name in content.get("requires", []) if name not in FEATURES]:
+            raise LlmcError(
+                f"{folder} requires {some(lacking)}, which llmc {VERSION} lacks. "
+                "Upgrade llmc, or build the engine again."
+            )
+        # A later llmc's other keys change no answer, or `requires` would say so.
+        known = {field.name for field in fields(Manifest)}
+        return from_json(Manifest, {key: value for key, value in content.items() if key in known})
     except TypeError as error:
         raise LlmcError(f"{path} is malformed: {error}. Build the engine again.") from None
 
 
 def verify_files(folder: Path, manifest: Manifest, digests: bool = True) -> None:
-    """Refuse a folder whose files are not the ones that were built. Without `digests`, only sizes are compared."""
+    """Refuse a folder whose files are not the ones that were built. Without `digests`, sizes alone count."""
+    if manifest.digest_method not in PIECE_SUMS:
+        raise LlmcError(f"{folder} has digests by {brief(manifest.digest_method)}. Upgrade llmc to check them.")
     for name, expected in manifest.files.items():
         path = inside(folder, name, folder / MANIFEST_FILE)
         if not path.is_file():
             fault = "is missing"
         elif path.stat().st_size != expected["bytes"]:
             fault = f"is truncated or altered: it has {path.stat().st_size} bytes, not {expected['bytes']}"
-        elif digests and digest(path) != expected["digest"]:
+        elif digests and digest(path, manifest.digest_method) != expected["digest"]:
             fault = "was altered after the build: its checksum differs"
         else:
             continue

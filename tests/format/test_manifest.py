@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import llmc
+from llmc.base.records import checksum
 from llmc.format.manifest import read_manifest, verify_files
 
 
@@ -28,12 +29,27 @@ def test_a_damaged_file_is_named_with_the_command_that_rebuilds(out, name, damag
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"), [({"format_version": 2}, "version 2.*reads version 1"), ({"eos_token_ids": [7]}, "altered")]
+    ("changes", "cause"), [({"format_version": 3}, "version 3.*up to version 2"), ({"eos_token_ids": [7]}, "altered")]
 )
 def test_an_edited_manifest(out, changes, cause):
     path = out / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(llmc.LlmcError, match=cause):
+        llmc.load(out)
+
+
+def reseal(folder, **changes):
+    path = folder / "manifest.json"
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps(content | {"checksum": checksum(content)}))
+
+
+def test_a_later_engine_opens_unless_it_requires_what_is_lacking(out):
+    assert read_manifest(out).requires == []
+    reseal(out, later_note="changes no answer", requires=["experts"])
+    assert read_manifest(out).requires == ["experts"]
+    reseal(out, requires=["experts", "time-travel"], heads={"in": "a later form"})
+    with pytest.raises(llmc.LlmcError, match=r"requires 'time-travel', which llmc .* lacks. Upgrade"):
         llmc.load(out)
 
 

@@ -1,0 +1,55 @@
+"""The features that an engine may require, so that an llmc which lacks one refuses the engine by its name.
+
+Whatever changes an engine's answers, and an earlier llmc would overlook, gets a line here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from llmc.format.embedding import Embedding, TextRules
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from llmc.format.manifest import Manifest
+
+_Test = Callable[["Manifest", "ir.Graph"], bool]
+
+
+def _has_op(name: str) -> _Test:
+    return lambda manifest, graph: any(node.op_type == name for node in graph)
+
+
+def _has_input(name: str) -> _Test:
+    return lambda manifest, graph: any(value.name == name for value in graph.inputs)
+
+
+def _has_narrow_weights(manifest: Manifest, graph: ir.Graph) -> bool:
+    matrices = [node.meta["projection"].matrix for node in graph if "projection" in node.meta]
+    return any(matrix.format == "dense" and matrix.data.dtype.name != manifest.dtype for matrix in matrices)
+
+
+def _has_fp8_blocks(manifest: Manifest, graph: ir.Graph) -> bool:
+    matrices = [node.meta["projection"].matrix for node in graph if "projection" in node.meta]
+    return any(matrix.format == "fp8" and matrix.scale.shape[1] > 1 for matrix in matrices)
+
+
+FEATURES: dict[str, _Test] = {
+    "text-rules": lambda manifest, graph: manifest.text_rules != TextRules(),
+    "embedding-modules": lambda manifest, graph: manifest.embedding != Embedding(),
+    "more-poolings": lambda manifest, graph: manifest.pooling not in ("last", "mean", "first"),
+    "16-bit-weights": _has_narrow_weights,
+    "fp8-blocks": _has_fp8_blocks,
+    "scale-op": _has_op("Scale"),
+    "experts": _has_op("Experts"),
+    "window-cache": _has_input("window_slots"),
+    "token-types": _has_input("token_types"),
+    "draft-head": _has_input("features"),
+}
+
+
+def required_features(manifest: Manifest, graphs: Sequence[ir.Graph]) -> list[str]:
+    """Of graphs as the passes leave them."""
+    return [name for name, used in FEATURES.items() if any(used(manifest, graph) for graph in graphs)]
