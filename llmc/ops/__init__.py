@@ -6,11 +6,13 @@ from llmc.ops.attention import Attention, PagedAttention
 from llmc.ops.base import Op, Spec, op_of
 from llmc.ops.collective import Collective
 from llmc.ops.embed import Embed
+from llmc.ops.experts import Experts
 from llmc.ops.linear import Linear
 from llmc.ops.lora import Lora
 from llmc.ops.norm import AddNorm, Norm
 from llmc.ops.pool import Pool
 from llmc.ops.rope import Rope
+from llmc.ops.scale import Scale
 from llmc.ops.split import Split
 
 __all__ = [
@@ -20,6 +22,7 @@ __all__ = [
     "Attention",
     "Collective",
     "Embed",
+    "Experts",
     "Linear",
     "Lora",
     "Norm",
@@ -27,6 +30,7 @@ __all__ = [
     "PagedAttention",
     "Pool",
     "Rope",
+    "Scale",
     "Spec",
     "Split",
     "op_of",

@@ -1,0 +1,110 @@
+"""Experts in standard ONNX, as two products that are batched over experts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from llmc.format.graph import width
+from llmc.ops.activation import Activation
+from llmc.ops.base import Spec
+from llmc.ops.lowering import Lowering
+from llmc.weights.matrix import BITS
+
+if TYPE_CHECKING:
+    from llmc.ops.experts import Experts
+
+
+def mix(
+    b: Lowering,
+    op: Experts,
+    x: Value,
+    logits: Value,
+    up: Value,
+    down: Value,
+    up_scale: Value | None = None,
+    down_scale: Value | None = None,
+    up_zero: Value | None = None,
+    down_zero: Value | None = None,
+) -> Any:
+    count, dtype = width(logits), x.dtype
+    chosen, weights = _route(b, op, logits)
+    if b.dialect == "onnxruntime":
+        used, queues, places = _queues(b, chosen)
+        rows = b.Gather(x, queues, axis=0)
+    else:  # other runtimes take no size that depends on data, so every expert meets every token
+        used, rows = None, b.Unsqueeze(x, [0])
+        tokens = b.Range(0, b.Gather(b.Shape(x), 0), 1)
+        places = chosen, b.Expand(b.Unsqueeze(tokens, [1]), b.Shape(chosen))
+
+    def product(inputs: Value, data: Value, scale: Value | None, zero: Value | None) -> Any:
+        matrices = b.cast(_matrices(b, op.format, count, used, data, scale, zero), dtype)
+        return b.MatMul(inputs, b.Transpose(matrices, perm=[0, 2, 1]))
+
+    gate, factor = b.Split(product(rows, up, up_scale, up_zero), axis=2, num_outputs=2, outputs=2)
+    gate.dtype = dtype
+    (inner,) = Activation(op.function).lower(b, gate, factor)
+    results = product(inner, down, down_scale, down_zero)
+
+    expert, place = places
+    flat = b.Add(b.Mul(expert, b.Gather(b.Shape(results), 1)), place)
+    picked = b.cast(b.Gather(b.Reshape(results, [-1, width(x)]), flat, axis=0), DataType.FLOAT)
+    total = b.ReduceSum(b.Mul(picked, b.Unsqueeze(weights, [2])), [1], keepdims=0)
+    total.dtype = DataType.FLOAT
+    return b.cast(total, dtype)
+
+
+def _route(b: Lowering, op: Experts, logits: Value) -> tuple[Value, Value]:
+    """Each token's experts and their weights, `[tokens, top_k]`."""
+    logits = b.cast(logits, DataType.FLOAT)
+    best, chosen = b.TopK(logits, [op.top_k], outputs=2)
+    if op.normalize:
+        return chosen, b.Softmax(best)
+    return chosen, b.GatherElements(b.Softmax(logits), chosen, axis=1)
+
+
+def _queues(b: Lowering, chosen: Value) -> tuple[Value, Value, tuple[Value, Value]]:
+    """The experts in use, the tokens of each padded to the longest queue, and each choice's queue and place in it."""
+    used, _, queue, lengths = b.Unique(b.Reshape(chosen, [-1]), outputs=4)
+    queue = b.Reshape(queue, b.Shape(chosen))
+    matches = b.cast(b.Equal(b.Unsqueeze(chosen, [2]), used), DataType.INT32)
+    wanted = b.ReduceMax(matches, [1], keepdims=0)  # [tokens, used]
+    _, tokens = b.TopK(b.Transpose(wanted), b.ReduceMax(lengths), outputs=2)  # equal values keep their order
+    place = b.GatherElements(b.CumSum(wanted, 0, exclusive=1), queue, axis=1)
+    return used, tokens, (queue, b.cast(place, DataType.INT64))
+
+
+def _matrices(
+    b: Lowering, format: str, count: int, used: Value | None, data: Value, scale: Value | None, zero: Value | None
+) -> Any:
+    """`[experts in use, rows, columns]`. Only those experts are widened, except that Gather takes no FP8."""
+    rows = Spec.of(data).shape[0] // count
+
+    def of_experts(part: Value) -> Any:
+        if used is None:
+            return b.Reshape(part, [count, rows, -1])
+        return b.Gather(part, b.Add(b.Mul(b.Unsqueeze(used, [1]), rows), np.arange(rows)), axis=0)
+
+    def by_group(part: Value) -> Any:
+        return b.Unsqueeze(b.cast(of_experts(part), DataType.FLOAT), [3])
+
+    if scale is None:
+        matrices = of_experts(data)
+        matrices.dtype = data.dtype
+        return matrices
+    if format == "fp8":
+        # A factor of 1 that waits for the step. Without it ONNX Runtime widens every matrix at load.
+        one = b.cast(b.Min(b.Size(b.source.inputs[0]), 1), DataType.FLOAT)
+        values = of_experts(b.DequantizeLinear(data, one))
+    elif format == "int4":
+        nibbles = b.constant(np.stack([np.arange(256) % 16, np.arange(256) // 16], axis=1), DataType.FLOAT)
+        values = b.Gather(nibbles, b.cast(of_experts(data), DataType.INT32), axis=0)
+    else:
+        values = b.cast(of_experts(data), DataType.FLOAT)
+    values = b.Reshape(values, [0, 0, width(scale), -1])
+    if format in BITS:
+        middle = b.constant(1 << (BITS[format] - 1), DataType.FLOAT)
+        values = b.Sub(values, middle if zero is None else by_group(zero))
+    return b.Reshape(b.Mul(values, by_group(scale)), [0, 0, -1])

@@ -1,0 +1,104 @@
+"""Experts and Scale: the lowering and the kernels against a float64 formula."""
+
+import numpy as np
+import pytest
+
+from llmc.ops import Experts, Scale
+from llmc.weights.recipes import FLOAT8
+from tests.ops.formulas import FUNCTIONS
+from tests.support.ops import KERNEL_DTYPES, assert_close, gpu_tiles, launched, lowered, rounded, widened
+
+HIDDEN, INNER = 160, 48
+
+
+def values_of(format, data, scale, zero):
+    if format == "dense":
+        return data
+    if format == "int4":
+        data = np.stack([data % 16, data // 16], axis=2).reshape(len(data), -1)
+    group = data.shape[1] // scale.shape[1]
+    middle = {"fp8": 0, "int4": 8, "int8": 128}[format] if zero is None else zero.repeat(group, axis=1)
+    return (data.astype(np.float64) - middle) * scale.repeat(group, axis=1)
+
+
+def experts(op, x, logits, up, down, up_scale=None, down_scale=None, up_zero=None, down_zero=None):
+    count = logits.shape[1]
+    ups = values_of(op.format, up, up_scale, up_zero).reshape(count, 2, -1, x.shape[1])
+    downs = values_of(op.format, down, down_scale, down_zero).reshape(count, x.shape[1], -1)
+    y = np.zeros_like(x)
+    for token, row in enumerate(logits):
+        chosen = np.argsort(-row, kind="stable")[: op.top_k]
+        shares = np.exp(row - row.max())
+        for expert in chosen:
+            gate, factor = ups[expert] @ x[token]
+            weight = shares[expert] / (shares[chosen] if op.normalize else shares).sum()
+            y[token] += weight * downs[expert] @ (FUNCTIONS[op.function](gate, 0) * factor)
+    return [y]
+
+
+def case(op, tokens, count=5, group=16, zero=False):
+    """Logits are whole numbers, so that many tie."""
+    rng = np.random.RandomState(tokens)
+
+    def matrix(rows, columns):
+        groups = rows, columns // (group or columns)
+        if op.format == "dense":
+            return rng.standard_normal((rows, columns)) / 8, None, None
+        if op.format == "fp8":
+            scale = rng.uniform(1, 2, groups).astype(np.float32) / 600
+            return (rng.standard_normal((rows, columns)) * 60).astype(FLOAT8), scale, None
+        codes = 16 if op.format == "int4" else 256
+        data = rng.randint(256, size=(rows, columns // 2 if op.format == "int4" else columns), dtype=np.uint8)
+        zeros = rng.randint(codes, size=groups, dtype=np.uint8) if zero else None
+        return data, rng.standard_normal(groups) / codes / 4, zeros
+
+    pairs = zip(matrix(count * 2 * INNER, HIDDEN), matrix(count * HIDDEN, INNER), strict=True)
+    logits = rng.randint(-2, 2, (tokens, count)).astype(np.float64)
+    return op, [rng.standard_normal((tokens, HIDDEN)), logits, *(part for pair in pairs for part in pair)]
+
+
+CASES = {
+    "experts-one-token": case(Experts(2, 1, "silu"), 1),
+    "experts-few": case(Experts(3, 0, "gelu"), 3, count=9),
+    "experts-many": case(Experts(2, 1, "silu"), 110, count=3),
+    "experts-fp8": case(Experts(2, 1, "silu", "fp8"), 4, group=None),
+    "experts-fp8-blocks": case(Experts(1, 0, "silu", "fp8"), 1),
+    "experts-int8": case(Experts(2, 0, "silu", "int8"), 1),
+    "experts-int4": case(Experts(2, 1, "silu", "int4"), 4, zero=True),
+}
+
+
+def check(run, op, inputs, dtype):
+    inputs = rounded(inputs, dtype)
+    assert_close(run(op, inputs)[0], experts(op, *widened(inputs))[0], dtype)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_lowering(name):
+    check(lowered, *CASES[name], "float32")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("name", CASES)
+def test_kernels(name, dtype):
+    with gpu_tiles():
+        check(launched, *CASES[name], dtype)
+
+
+@pytest.mark.parametrize("run", [lowered, pytest.param(launched, marks=pytest.mark.kernels)])
+def test_nan_in_one_token_or_an_unchosen_expert_reaches_no_other(run):
+    op, inputs = CASES["experts-few"]
+    x, logits, up, down = (array.copy() for array in rounded(inputs[:4], "float32"))
+    logits[:, 8] = -9
+    (expected,) = experts(op, *widened([x, logits, up, down]))
+    x[1], logits[1], up[8 * 2 * INNER :] = np.nan, np.nan, np.nan
+    (actual,) = run(op, [x, logits, up, down])
+    assert np.isnan(actual[1]).all()
+    assert_close(actual[::2], expected[::2], "float32")
+
+
+@pytest.mark.parametrize("run", [lowered, pytest.param(launched, marks=pytest.mark.kernels)])
+def test_scale(run):
+    x = np.random.RandomState(0).standard_normal((3, 40)).astype(np.float32)
+    assert_close(run(Scale(0.22), [x])[0], x.astype(np.float64) * 0.22, "float32")
