@@ -7,6 +7,7 @@ Run it with the Python that has llmc. Without REPOSITORY it only installs.
 
 import argparse
 import os
+import resource
 import shlex
 import shutil
 import site
@@ -21,6 +22,7 @@ from typing import NoReturn
 import llmc
 from llmc.base.errors import LlmcError
 from llmc.base.staging import staged_folder
+from llmc.serving.triton.settings import STACK_KIB
 
 SERVER = "nvidia-pytriton==0.7.0"  # NVIDIA's wheel that holds tritonserver 2.51 and its Python backend
 NUMPY = ["numpy==1.26.4", "ml_dtypes==0.5.3"]  # under numpy 2 that backend loads, and then returns garbage
@@ -69,6 +71,16 @@ def plain_path(folder: Path) -> str:
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
+def raise_stack_limit() -> None:
+    """To a finite size, since without a limit each thread gets 2 MiB."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    size = max(soft, STACK_KIB << 10)
+    if 0 <= hard < size:
+        size = hard
+        print(f"Warning: an HTTP body of {size >> 21} MiB will end the server. Raise `ulimit -Hs`.", file=sys.stderr)
+    resource.setrlimit(resource.RLIMIT_STACK, (size, hard))
+
+
 def serve(repository: Path, options: list[str]) -> NoReturn:
     def ahead_of(variable: str, path: object) -> str:
         return os.pathsep.join(filter(None, [str(path), os.environ.get(variable)]))
@@ -90,6 +102,7 @@ def serve(repository: Path, options: list[str]) -> NoReturn:
         "--allow-gpu-metrics=false",
         *options,
     ]
+    raise_stack_limit()
     os.execve(command[0], command, environment)
 
 

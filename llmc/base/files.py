@@ -1,17 +1,13 @@
-"""Reading files that other people wrote, and fingerprinting our own."""
+"""Reading files that other people wrote."""
 
-import hashlib
 import io
 import json
-import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llmc.base.errors import LlmcError, brief
 
 MAX_TEXT_BYTES = 256 << 20
-_DIGEST_PIECE_BYTES = 64 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -65,17 +61,3 @@ def inside(folder: Path, name: object, source: object) -> Path:
         if not path.is_absolute() and ".." not in path.parts:
             return folder / path
     raise LlmcError(f"{source} names {brief(name)}, which is not a file inside {folder}.")
-
-
-def digest(path: Path) -> str:
-    """SHA-256 over the SHA-256 of each 64 MiB piece, so that all cores share a large file."""
-
-    def piece(start: int) -> bytes:
-        state = hashlib.sha256()
-        for offset in range(start, min(start + _DIGEST_PIECE_BYTES, size), 1 << 20):
-            state.update(os.pread(file.fileno(), 1 << 20, offset))
-        return state.digest()
-
-    size = path.stat().st_size
-    with path.open("rb") as file, ThreadPoolExecutor(os.cpu_count()) as pool:
-        return hashlib.sha256(b"".join(pool.map(piece, range(0, size, _DIGEST_PIECE_BYTES)))).hexdigest()

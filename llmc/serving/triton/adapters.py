@@ -19,6 +19,8 @@ from llmc.serving.triton.reply import Deliver, Explain, Reply
 from llmc.serving.triton.settings import check_name
 from llmc.weights.recipes import Array
 
+_LISTING_FILE = "multi_lora.json"  # Triton's OpenAI frontend offers the names in it; llmc does not read it
+
 
 def copy_adapters(adapters: Mapping[str, Path], out: Path, engine: Path, manifest: Manifest) -> None:
     """Each is checked against the engine now, so that the server starts with all of them."""
@@ -28,6 +30,8 @@ def copy_adapters(adapters: Mapping[str, Path], out: Path, engine: Path, manifes
         )
     if manifest.adapter_slots:
         out.mkdir()
+        listing = {name: f"{out.name}/{name}" for name in adapters}
+        out.with_name(_LISTING_FILE).write_text(json.dumps(listing, indent=2) + "\n")
     for name, folder in adapters.items():
         check_name("An adapter's name", name)
         slot_contents(load_graph(manifest.rank_folder(engine, 0)), folder)

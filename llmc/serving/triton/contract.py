@@ -48,7 +48,7 @@ def tensors(role: str, manifest: Manifest) -> tuple[list[Tensor], list[Tensor]]:
     if role == "adapters":
         return [Tensor("load", "STRING"), Tensor("unload", "STRING")], [Tensor("loaded", "STRING", (-1,))]
     labels = manifest.classifier.labels if manifest.classifier else []
-    dims = {"embed": (width,), "hidden": (-1, width), "classify": (len(labels),)}[role]
+    dims = {"embed": (manifest.embedding_size,), "hidden": (-1, width), "classify": (len(labels),)}[role]
     return (
         [*_PROMPTS, Tensor("input_lengths", "INT32")],
         [Tensor(READOUT_OUTPUTS[role], "FP32", dims), Tensor("num_input_tokens", "UINT32")],

@@ -1,7 +1,6 @@
 """A generation request, under the contract of Triton's vLLM backend."""
 
 import json
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from llmc.base.files import parse_json
 from llmc.runtime.completion import Completion
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
+from llmc.serving.metrics import Observe, TokenClock
 from llmc.serving.triton.contract import OPTIONAL_OUTPUTS
 from llmc.serving.triton.inputs import prompt_input, read_parameters, read_prompt, text_of
 from llmc.serving.triton.reply import Deliver, Reply, from_engine
@@ -22,12 +22,9 @@ from llmc.weights.recipes import Array
 class GenerationReply(Reply):
     """Each output has an entry for each sample. A streamed response holds all that is new since the last one."""
 
-    def __init__(
-        self, inputs: Mapping[str, Array], parameters: Mapping[str, Any], observe: Callable[[bool, float], None]
-    ) -> None:
-        """`observe` is told of every token: whether it is a sample's first, and how long it was waited for."""
+    def __init__(self, inputs: Mapping[str, Array], parameters: Mapping[str, Any], observe: Observe) -> None:
         super().__init__()
-        arrived, self._observe = time.monotonic(), observe
+        self._clock = TokenClock(observe)
         flags = {name: bool(tensor.item()) for name, tensor in inputs.items() if tensor.dtype == bool}
         self._streams = flags.get("stream", False)
         repeats_prompt = not flags.get("exclude_input_in_output", self._streams)
@@ -42,8 +39,7 @@ class GenerationReply(Reply):
         self._unsent: list[list[Completion]] = [[] for _ in range(count)]
         self._reasons: list[str | None] = [None] * count
         self._logprob_sums = np.zeros(count)
-        self._arrived, self._unfinished = arrived, count
-        self._last_token_at: dict[int, float] = {}
+        self._unfinished = count
 
     def start(self, runtime: Runtime, deliver: Deliver) -> None:
         params, self._tokenizer = self._params, runtime.prompts.tokenizer
@@ -58,8 +54,8 @@ class GenerationReply(Reply):
 
     def receive(self, result: Completion, when: float) -> None:
         sample = result.index
-        self._observe(sample not in self._last_token_at, when - self._last_token_at.get(sample, self._arrived))
-        self._last_token_at[sample], self._reasons[sample] = when, result.finish_reason
+        self._clock.record(sample, len(result.token_ids), when)
+        self._reasons[sample] = result.finish_reason
         self._unsent[sample].append(result)
         if result.logprobs:
             self._logprob_sums[sample] += result.logprobs[0][result.token_ids[0]]
@@ -87,13 +83,13 @@ class GenerationReply(Reply):
         return [self._described(entry, self._params.logprobs) for delta in deltas for entry in delta.logprobs or ()]
 
     def _described(self, entry: dict[int, float], top: int) -> dict[int, dict[str, Any]]:
-        """A chosen token that is not among the `top` likeliest has no known rank."""
+        """A chosen token that is not among the `top` likeliest gets the next rank, since clients sort by it."""
         likeliest = sorted(entry, key=entry.__getitem__, reverse=True)[:top]
         ranks = {token: rank for rank, token in enumerate(likeliest, 1)}
         return {
             token: {
                 "logprob": logprob,
-                "rank": ranks.get(token),
+                "rank": ranks.get(token, top + 1),
                 "decoded_token": self._tokenizer.token_text(token) if self._tokenizer else None,
             }
             for token, logprob in entry.items()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmc.serving.triton.contract import model_name
 from llmc.serving.triton.repository import Export
+from llmc.serving.triton.settings import STACK_KIB
 
 _SCRIPT = Path(__file__).parents[3] / "scripts/tritonserver.py"
 
@@ -17,7 +18,7 @@ def instructions(export: Export, repository: Path) -> str:
     # Triton hands the repository's path to a shell unquoted, which `.` survives.
     lines = [
         "# Start a Triton Server whose Python has llmc:",
-        f"(cd {folder} && tritonserver --model-repository=.)",
+        f"(cd {folder} && ulimit -s {STACK_KIB} && tritonserver --model-repository=.)",
         "# Or install one and start it on loopback, with the script in llmc's checkout:",
         f"{script} {folder}",
         "# Or see the Dockerfile in the repository. Then:",

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from llmc.format.manifest import MANIFEST_FILE, Manifest, is_engine, read_manife
 from llmc.format.options import LoadOptions
 from llmc.serving.triton.adapters import copy_adapters
 from llmc.serving.triton.config import MAX_BATCH_SIZE, write_config
-from llmc.serving.triton.contract import model_name, tensors
+from llmc.serving.triton.contract import model_name
 from llmc.serving.triton.settings import (
     ADAPTERS_FOLDER,
     ENGINE_FOLDER,
@@ -23,9 +22,9 @@ from llmc.serving.triton.settings import (
     READOUTS,
     Settings,
     check_name,
-    read_settings,
     write_settings,
 )
+from llmc.serving.triton.versions import next_version, warn_of_changes
 
 _ASSETS = Path(__file__).with_name("assets")
 
@@ -55,20 +54,22 @@ def export(
     settings = Settings("engine", list(heads or (head for head in HEADS if head in manifest.heads)), load)
     for head in settings.heads:
         manifest.check_head(head)
-    roles = [head for head in READOUTS if head in settings.heads] + ["adapters"] * bool(manifest.adapter_slots)
+    roles = ["engine", *(head for head in READOUTS if head in settings.heads)]
+    if manifest.adapter_slots:
+        roles.append("adapters")
     if repository.exists() and not repository.is_dir():
         raise LlmcError(f"{repository} is a file. Give a folder for the repository.")
     if holder := next(filter(is_engine, [repository, *repository.parents]), None):
         raise LlmcError(f"{holder} is an engine. Write the repository outside it.")
-    _next_version(repository, name, roles, manifest)
+    next_version(repository, name, roles, manifest)
     verify_files(engine, manifest)
 
     with scratch_folder(_scratch_place(repository), repository) as scratch:
-        for role in ["engine", *roles]:
+        for role in roles:
             folder = scratch / role / "version"
             folder.mkdir(parents=True)
             shutil.copyfile(_ASSETS / "model.py", folder / "model.py")
-            write_settings(folder, settings if role == "engine" else Settings(role))
+            write_settings(folder, settings if role == "engine" else Settings(role), "adapters" in roles)
             write_config(folder.parent, name, role, manifest, load.max_waiting or MAX_BATCH_SIZE)
         copy_adapters(adapters, scratch / "engine/version" / ADAPTERS_FOLDER, engine, manifest)
         _copy_engine(engine, scratch / "engine/version" / ENGINE_FOLDER, manifest)
@@ -76,42 +77,13 @@ def export(
 
         repository.mkdir(exist_ok=True)
         with locked(repository):
-            version = _next_version(repository, name, roles, manifest)  # another export may have come first
-            for role in ["engine", *roles]:
+            version = next_version(repository, name, roles, manifest)  # another export may have come first
+            for role in roles:
                 _move_in(scratch / role, repository / model_name(name, role), version)
             if not os.path.lexists(repository / "Dockerfile"):
                 (scratch / "Dockerfile").rename(repository / "Dockerfile")
-    return Export(name, version, settings.heads, [model_name(name, role) for role in ["engine", *roles]], manifest)
-
-
-def _next_version(repository: Path, name: str, roles: list[str], manifest: Manifest) -> int:
-    """The versions of a model share one config.pbtxt, so a new one must fit it."""
-    latest = {role: _latest(repository / model_name(name, role), role) for role in ["engine", *READOUTS, "adapters"]}
-    for role, version in latest.items():
-        folder, needed = repository / model_name(name, role), role in ["engine", *roles]
-        if needed and not version and os.path.lexists(folder):
-            raise LlmcError(f"{folder} is another model, which llmc will not touch. Give another --name.")
-        if version and not needed:
-            raise LlmcError(
-                f"The new version would leave {folder} without its head. Delete it, or give another --name."
-            )
-    if latest["engine"]:
-        old = read_manifest(repository / name / str(latest["engine"]) / ENGINE_FOLDER)
-        labels = [m.classifier and m.classifier.labels for m in (old, manifest)]
-        if tensors("engine", old) != tensors("engine", manifest) or (latest["classify"] and labels[0] != labels[1]):
-            raise LlmcError(
-                f"This engine cannot be a version of {repository / name}: their hidden sizes or labels differ, "
-                "and versions share one config.pbtxt. Give another --name."
-            )
-    return max(latest.values()) + 1
-
-
-def _latest(model: Path, role: str) -> int:
-    """A model's highest version, or 0 unless llmc wrote it for this role."""
-    version = max((int(path.name) for path in model.glob("*") if path.name.isdecimal()), default=0)
-    with suppress(LlmcError):
-        return version if read_settings(model / str(version)).role == role else 0
-    return 0
+    warn_of_changes(repository, name, roles, manifest, version)
+    return Export(name, version, settings.heads, [model_name(name, role) for role in roles], manifest)
 
 
 def _scratch_place(repository: Path) -> Path:

@@ -15,7 +15,10 @@ SETTINGS_FILE, ENGINE_FOLDER, ADAPTERS_FOLDER = "model.json", "engine", "adapter
 FORMAT_VERSION = 1
 READOUTS = ("embed", "hidden", "classify")
 HEADS = ("generate", *READOUTS)
+ROLES = ("engine", *READOUTS, "adapters")
 _LOAD_KEYS = [option.name for option in fields(LoadOptions) if option.name != "taps"]
+# Triton 2.51 takes twice an HTTP body's size of stack, and dies without it. The usual 8 MiB allow a body of 4 MB.
+STACK_KIB = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Settings:
     load: LoadOptions = field(default_factory=LoadOptions)
 
     def __post_init__(self) -> None:
-        check_choice("role", self.role, ("engine", *READOUTS, "adapters"))
+        check_choice("role", self.role, ROLES)
         if not isinstance(self.heads, list):
             raise LlmcError(f"`heads` must be a list, not {brief(self.heads)}.")
         for head in self.heads:
@@ -43,10 +46,11 @@ def check_name(what: str, name: object) -> None:
         )
 
 
-def write_settings(folder: Path, settings: Settings) -> None:
+def write_settings(folder: Path, settings: Settings, has_slots: bool = False) -> None:
     content: dict[str, object] = {"format_version": FORMAT_VERSION, "role": settings.role}
     if settings.role == "engine":
         content |= {"heads": settings.heads, **{key: asdict(settings.load)[key] for key in _LOAD_KEYS}}
+        content["enable_lora"] = has_slots
     (folder / SETTINGS_FILE).write_text(json.dumps(content, indent=2) + "\n")
 
 
@@ -59,6 +63,7 @@ def read_settings(folder: Path) -> Settings:
             "Upgrade llmc, or run `llmc triton` again."
         )
     role, heads = content.pop("role", ""), content.pop("heads", [])
+    content.pop("enable_lora", None)  # for Triton's OpenAI frontend, which reads this file as vLLM's
     with errors_about(path):
         if unknown := [key for key in content if key not in _LOAD_KEYS]:
             raise LlmcError(f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}.")

@@ -6,7 +6,7 @@ import pytest
 
 import llmc
 from tests.support import commands
-from tests.support.server import running_server, write_text_checkpoint
+from tests.support.server import has_exited, running_server, write_text_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -18,19 +18,31 @@ def repository(tmp_path_factory):
 def server(repository):
     with running_server(repository, "--model-control-mode=explicit", "--disable-auto-complete-config") as server:
         yield server
+        processes = server.processes()
     assert server.process.returncode == 0, "a model did not unload"
+    assert all(map(has_exited, processes))
 
 
 @pytest.fixture(scope="session")
-def serve(server, repository):
+def load_models(server, repository):
+    """`load_models(name)` loads that model and those that forward to it."""
+
+    def load(name):
+        models = [path.name for pattern in (name, f"{name}_*") for path in repository.glob(pattern)]
+        with ThreadPoolExecutor(len(models)) as pool:
+            list(pool.map(server.client.load_model, models))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def serve(load_models, repository):
     """`serve(engine, name, *options)` exports an engine and loads its models."""
 
     def export_and_load(engine, name, *options):
         done = commands.llmc("triton", engine, "-o", repository, "--name", name, "--threads", 1, *options)
         assert done.status == 0, done.err
-        models = [path.name for pattern in (name, f"{name}_*") for path in repository.glob(pattern)]
-        with ThreadPoolExecutor(len(models)) as pool:
-            list(pool.map(server.client.load_model, models))
+        load_models(name)
 
     return export_and_load
 
@@ -44,6 +56,6 @@ def text_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chat(serve, built, text_checkpoint):
     """The engine that is served as `chat`, open in this process too."""
-    serve(built(text_checkpoint), "chat", "--max-batch-size", 32)
+    serve(built(text_checkpoint, adapter_slots=2), "chat", "--max-batch-size", 32)
     with llmc.load(built(text_checkpoint), kv_cache_tokens=1024, threads=1) as engine:
         yield engine

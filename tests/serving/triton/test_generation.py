@@ -39,7 +39,7 @@ def test_every_output_of_several_samples(server, chat, stream):
         for entry, wanted in zip(entries, alone.logprobs, strict=True):
             assert {int(token): about["logprob"] for token, about in entry.items()} == pytest.approx(wanted, abs=2e-4)
             by_chance = sorted(entry.values(), key=lambda about: -about["logprob"])
-            assert [about["rank"] for about in by_chance] == [1, 2, 3, None][: len(entry)]
+            assert [about["rank"] for about in by_chance] == [1, 2, 3, 4][: len(entry)]
             assert all(isinstance(about["decoded_token"], str) for about in by_chance)
 
 
@@ -131,6 +131,12 @@ def test_leaving_an_http_stream_frees_the_blocks(server, chat):
     after = server.settled_metrics("chat")
     assert after["cache_tokens_used"] == 0
     assert after["generated_tokens_total"] - before["generated_tokens_total"] < 1 << 16
+
+
+def test_a_large_body_is_refused_and_the_server_lives(server, chat):
+    status, reply = server.http("models/chat/generate", {"text_input": "a" * 17_000_000})
+    assert (status, "characters" in reply["error"]) == (400, True)
+    assert server.http("models/chat/generate", {"text_input": "a", "max_tokens": 1})[0] == 200
 
 
 def test_metrics(server, chat):

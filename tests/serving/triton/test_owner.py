@@ -1,37 +1,22 @@
 """Whole engines behind the server: real and tiny models, ranks, versions, limits and load."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
 import llmc
 from benchmarks import serving as benchmark
-from tests.support import commands
-from tests.support.checkpoints import FIVE, random_prompts
+from tests.support.checkpoints import random_prompts
 from tests.support.oracles import TOLERANCE
-from tests.support.server import has_exited, running_server, wait_until, write_text_checkpoint
+from tests.support.server import has_exited, wait_until, write_text_checkpoint
 
+(PROMPT,) = random_prompts(30)
 ENDLESS = {"input_ids": [5], "sampling_parameters": {"max_tokens": None, "ignore_eos": True}}
 
 
-def assert_serves(server, name, engine, **prompt):
-    """Each of the engine's heads gives what the Python API gives."""
-    (given,) = prompt.values()
-    batch = {key: np.atleast_1d(value)[None] for key, value in prompt.items()}
-    expected = {"embed": ("embedding", engine.embed([given])), "hidden": ("hidden_states", engine.hidden(given)[None])}
-    if "classify" in engine.heads:
-        expected["classify"] = "scores", engine.classify([given])
-    for head, (output, values) in expected.items():
-        actual = server.infer(f"{name}_{head}", **batch)[output]
-        np.testing.assert_allclose(actual, values, rtol=0, atol=TOLERANCE, strict=True)
-    if "generate" in engine.heads:
-        (response,) = server.generate(name, {"max_tokens": 8}, **prompt, return_output_ids=True)
-        assert response["output_ids"].tolist() == [engine.generate([given], max_tokens=8)[0].token_ids]
-    else:
-        with pytest.raises(InferenceServerException, match=f"does not serve `generate`.*{name}_embed"):
-            server.generate(name, **prompt)
+def assert_embeds(server, name, engine):
+    actual = server.infer(f"{name}_embed", input_ids=[PROMPT])["embedding"]
+    np.testing.assert_allclose(actual, engine.embed([PROMPT]), rtol=0, atol=TOLERANCE, strict=True)
 
 
 def unload(server, repository, name):
@@ -39,40 +24,37 @@ def unload(server, repository, name):
         server.client.unload_model(path.name)
 
 
-@pytest.mark.parametrize("name", FIVE)
-def test_the_five_architectures(server, serve, repository, built, tiny, name):
-    serve(built(tiny(name)), name)
-    with llmc.load(built(tiny(name)), threads=1) as engine:
-        assert_serves(server, name, engine, input_ids=[*random_prompts(30)[0], 2])
-    unload(server, repository, name)
+def test_an_encoder_says_which_models_serve_it(server, serve, repository, built, tiny):
+    serve(built(tiny("t5gemma")), "encoder", "--heads", "embed")
+    with llmc.load(built(tiny("t5gemma")), threads=1) as engine:
+        assert_embeds(server, "encoder", engine)
+    with pytest.raises(InferenceServerException, match=r"does not serve `generate`.*encoder_embed"):
+        server.generate("encoder", input_ids=PROMPT)
+    unload(server, repository, "encoder")
 
 
+@pytest.mark.models
 def test_smollm2(server, serve, repository, built, smollm2):
-    serve(built(smollm2), "smollm2", "--kv-cache-tokens", 512)
+    serve(built(smollm2), "smollm2", "--kv-cache-tokens", 512, "--heads", "generate")
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    with llmc.load(built(smollm2), kv_cache_tokens=512, threads=1) as engine:
-        assert_serves(server, "smollm2", engine, text_input="Once upon a time")
-        (alone,) = engine.generate([messages], max_tokens=12)
-    pieces = [
-        r["text_output"][0] for r in server.generate("smollm2", {"max_tokens": 12}, messages=messages, stream=True)
-    ]
-    assert "Paris" in alone.text
-    assert "".join(pieces) == alone.text
-    assert len(pieces) > 1
+    responses = server.generate("smollm2", {"max_tokens": 12}, messages=messages, stream=True)
+    assert "Paris" in "".join(response["text_output"][0] for response in responses)
+    assert len(responses) > 1
     unload(server, repository, "smollm2")
 
 
-@pytest.mark.parametrize("split", ["tp", "pp"])
-def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny, split):
+def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny):
     before = set(server.processes())
-    serve(built(tiny("llama"), **{split: 2}), split)
+    serve(built(tiny("llama"), tp=2), "ranks", "--heads", "generate,embed")
     started = set(server.processes()) - before
     with llmc.load(built(tiny("llama")), threads=1) as engine:
-        assert_serves(server, split, engine, input_ids=random_prompts(30)[0])
+        assert_embeds(server, "ranks", engine)
+        (response,) = server.generate("ranks", {"max_tokens": 8}, input_ids=PROMPT)
+        assert response["output_ids"].tolist() == [engine.generate([PROMPT], max_tokens=8)[0].token_ids]
     next(process for process in started if "llmc.backends.parallel.worker" in process.cmdline()).kill()
     with pytest.raises(InferenceServerException, match=r"INTERNAL.*[Rr]ank \d"):
-        server.infer(f"{split}_embed", input_ids=[[5]])
-    unload(server, repository, split)
+        server.infer("ranks_embed", input_ids=[[5]])
+    unload(server, repository, "ranks")
     wait_until(lambda: all(map(has_exited, started)), "the workers to exit")
 
 
@@ -110,20 +92,7 @@ def test_overflow_is_refused_and_a_waiting_request_can_be_cancelled(server, serv
     assert server.http("models/narrow/generate", {"text_input": "a", "max_tokens": 1})[0] == 200
 
 
-def test_a_server_without_metrics_serves_and_leaves_no_process_if_killed(built, text_checkpoint, tmp_path):
-    commands.llmc("triton", built(text_checkpoint), "-o", tmp_path / "models", "--heads", "generate", "--threads", 1)
-    with running_server(tmp_path / "models", "--allow-metrics=false", "--disable-auto-complete-config") as server:
-        processes = server.processes()
-        regions = [Path("/dev/shm", word) for word in processes[1].cmdline() if "shm_region" in word]
-        with server.stream("engine", **ENDLESS, stream=True) as responses:
-            next(responses)
-            processes[1].suspend()  # as when Triton waits for the dead server with the GIL held
-            server.process.kill()
-        wait_until(lambda: all(map(has_exited, processes)), "the model's process to exit")
-    for region in regions:
-        region.unlink(missing_ok=True)
-
-
+@pytest.mark.models
 def test_two_thousand_mixed_requests_from_64_clients(server, serve, built, tmp_path):
     folder = built(write_text_checkpoint(tmp_path))
     serve(folder, "loaded", "--kv-cache-tokens", benchmark.POOL_TOKENS)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from llmc.format.options import LoadOptions
 from llmc.serving.triton.repository import export
 from llmc.serving.triton.settings import read_settings
 from tests.support import commands
+from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.oracles import TOLERANCE
-from tests.support.server import SCRIPT, has_exited, running_server, tensors, write_text_checkpoint
+from tests.support.server import SCRIPT, has_exited, running_server, tensors, wait_until, write_text_checkpoint
 
 LABELS = ['a "quoted" \\ one } backend: "x"', "two\nlines\0", "né 🦊"]
 
@@ -44,13 +46,15 @@ def labelled(built, tmp_path_factory):
     return built(write_text_checkpoint(folder, "llama-scores", id2label=dict(enumerate(LABELS))))
 
 
-def test_a_moved_repository_starts_and_answers_the_printed_commands(built, tiny, labelled, tmp_path):
+def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_server(built, labelled, tmp_path):
+    """They share a server, which also has no metrics."""
+    endless = built(write_checkpoint(tmp_path / "long", CONFIGS["llama"] | {"max_position_embeddings": 1 << 17}))
     source, printed = shutil.copytree(labelled, tmp_path / "my engine (é)"), ""
     printed += triton(source, tmp_path / "first", "--heads", "classify").out
-    printed += triton(built(tiny("llama")), tmp_path / "first", "--name", "ids", "--heads", "generate").out
+    printed += triton(endless, tmp_path / "first", "--name", "ids", "--heads", "generate", "--threads", 1).out
     shutil.rmtree(source)
     moved = (tmp_path / "first").rename(tmp_path / "modèles & more")
-    with running_server(moved) as server, llmc.load(labelled, threads=1) as engine:
+    with running_server(moved, "--allow-metrics=false") as server, llmc.load(labelled, threads=1) as engine:
         calls = [shlex.split(line) for line in printed.splitlines() if line.startswith("curl")]
         replies = [server.http(url.partition("/v2/")[2], json.loads(body)) for _, url, _, body in calls]
         assert [status for status, _ in replies] == [200, 200]
@@ -66,9 +70,20 @@ def test_a_moved_repository_starts_and_answers_the_printed_commands(built, tiny,
         )
         named = dict(entry.decode().split(":", 2)[1:] for entry in ranked.as_numpy("scores")[0])
         assert named == {"0": LABELS[0], "1": "two lines ", "2": LABELS[2]}
-        processes = server.processes()
-    assert server.process.returncode == 0
-    assert all(map(has_exited, processes))
+        assert_a_kill_leaves_no_process(server, "ids")
+
+
+def assert_a_kill_leaves_no_process(server, model):
+    processes = server.processes()
+    words = {process: process.cmdline() for process in processes}
+    with server.stream(model, {"max_tokens": 100_000, "ignore_eos": True}, input_ids=[5], stream=True) as responses:
+        next(responses)
+        owner = next(process for process in processes if any(f"/{model}/1/" in word for word in words[process]))
+        owner.suspend()  # as when Triton waits for the dead server with the GIL held
+        server.process.kill()
+    wait_until(lambda: all(map(has_exited, processes)), "the models' processes to exit")
+    for region in (word for line in words.values() for word in line if "shm_region" in word):
+        Path("/dev/shm", region).unlink(missing_ok=True)
 
 
 def test_every_head_is_a_model_and_the_weights_are_there_once(labelled, tmp_path):
@@ -93,12 +108,19 @@ def test_more_models_and_versions_change_nothing_that_was_there(built, tiny, tmp
     before = contents(tmp_path)
     done = triton(built(tiny("qwen2")), tmp_path, "--name", "m", "--kv-cache-tokens", 64, "--no-prefix-caching")
     assert "version 2 of m, m_embed, m_hidden" in done.err
+    assert "other weights than version 1" in done.err
     assert before.items() <= contents(tmp_path).items()
     assert (tmp_path / "Dockerfile").read_text() == "FROM theirs"
     assert sorted(path.name for path in (tmp_path / "m_hidden").iterdir()) == ["2", "config.pbtxt"]
     assert read_settings(tmp_path / "m/2").load == LoadOptions(
         kv_cache_tokens=64, max_waiting=1024, prefix_caching=False
     )
+
+
+def test_pooling_may_change_where_no_vectors_were_served(built, tiny, tmp_path):
+    for engine in built(tiny("llama")), built(tiny("qwen2"), pooling="mean"):
+        done = triton(engine, tmp_path, "--name", "m", "--heads", "generate")
+        assert (done.status, "Warning" in done.err) == (0, False)
 
 
 def test_racing_exports_get_a_version_each(built, tiny, tmp_path):
@@ -136,6 +158,7 @@ def test_refusals_leave_everything_as_it_was(built, tiny, labelled, tmp_path, mo
     assert_refused("m_hidden without its head", engine, out, "--name", "m", "--heads", "embed")
     assert_refused("hidden sizes or labels differ", wider, out, "--name", "m")
     assert_refused("hidden sizes or labels differ", built(tiny("llama-scores")), out, "--name", "c")
+    assert_refused("`pooling`, so stored vectors", built(tiny("llama"), pooling="mean"), out, "--name", "m")
 
     def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -17,4 +17,5 @@ RUN numpy=$(python3 -c "import numpy; print(numpy.__version__)") \
     && python3 -m pip install --no-cache-dir "numpy==$numpy" "/tmp/llmc[${EXTRAS}]" \
     && rm -rf /tmp/llmc
 
-CMD ["tritonserver", "--model-repository=/models"]
+# Triton may copy an HTTP body onto its stack, and die of one over 4 MB at the usual limit.
+CMD ["sh", "-c", "ulimit -s 524288; exec tritonserver --model-repository=/models"]
