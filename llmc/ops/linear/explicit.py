@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx_ir import DataType, Shape, Value
 
 from llmc.format.graph import width
 from llmc.ops.base import Spec
-from llmc.ops.lowering import Lowering
+from llmc.ops.emitter import Lowering
+from llmc.ops.linear.settings import Product
 from llmc.weights.matrix import BITS
 from llmc.weights.recipes import FLOAT8_MAX
-
-if TYPE_CHECKING:
-    from llmc.ops.linear import Linear
 
 # TensorRT takes signed codes only. XOR with this makes a stored byte's codes signed, around the middle of the range.
 SIGN_BITS = {"int4": 0x88, "int8": 0x80}
@@ -21,7 +19,7 @@ SIGN_BITS = {"int4": 0x88, "int8": 0x80}
 
 def explicit_product(
     b: Lowering,
-    op: Linear,
+    op: Product,
     x: Value,
     data: Value,
     bias: Value | None,
