@@ -1,0 +1,300 @@
+"""A stand-in GPU. Triton compiles for it as for a real one, and its memory is the host's.
+
+It takes the place of Triton's driver and of `torch.cuda`, and of nothing in llmc. Work runs as it is queued,
+except during a capture, which records it.
+"""
+
+import itertools
+import os
+import threading
+import time
+import weakref
+from contextlib import contextmanager, nullcontext
+from functools import partial, wraps
+from types import SimpleNamespace
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from tests.ptx.kernel import CACHE, Kernel, KernelFault, Span, machine, note_other_work
+
+# Multiprocessors, and the shared memory that a program may have.
+GPUS = {80: (108, 163 << 10), 86: (84, 99 << 10), 89: (128, 99 << 10), 90: (132, 227 << 10)}
+MEMORY_BYTES = 3 << 30
+
+faults = []  # every one raised, since an engine's thread may catch it
+loaded = []  # the names of the kernels loaded so far
+replays = []  # the number of launches in each graph replayed so far
+_thread = threading.local()
+
+
+def _fault(message):
+    faults.append(message)
+    return KernelFault(message)
+
+
+def _capturing():
+    return getattr(_thread, "recording", None) is not None
+
+
+def _queue(work):
+    if _capturing():
+        _thread.recording.append(work)
+    else:
+        work()
+
+
+def _synchronize(*_):
+    if _capturing():
+        raise _fault("the host waits for the GPU during a capture")
+    note_other_work()
+
+
+def _span(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return Span(tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0)
+
+
+# Triton's driver
+
+
+def _load_binary(name, ptx, shared_bytes, device):
+    if _capturing():
+        raise _fault(f"{name} is first loaded during a capture")
+    loaded.append(name)
+    try:
+        kernel = Kernel(ptx.decode())
+    except NotImplementedError as error:
+        raise _fault(str(error)) from None
+    return kernel, kernel, 0, 0, 1024  # a module, a function, its registers, its spills, its most threads
+
+
+def _launcher(source, metadata):
+    def launch(x, y, z, stream, kernel, packed_metadata, launch_metadata, enter_hook, exit_hook, *values):
+        arguments, storages = {}, {}
+        for (name, kind), value in zip(source.signature.items(), values, strict=True):
+            if torch.is_tensor(value):
+                arguments[name], storages[name] = _span(value), weakref.ref(value.untyped_storage())
+            elif kind != "constexpr":
+                arguments[name] = value
+        run = kernel.bind((x, y, z), arguments, metadata.num_warps, metadata.shared, metadata.launch_pdl)
+
+        def work():
+            for name, storage in storages.items():
+                if storage() is None:
+                    raise _fault(f"{kernel.name}: `{name}` has been freed since the capture")
+            try:
+                run()
+            except KernelFault as fault:
+                raise _fault(str(fault)) from None
+
+        _queue(work)
+
+    return launch
+
+
+def _install_driver(capability):
+    # The "binary" is the PTX itself, so these kernels need a cache of their own.
+    CUDABackend.make_cubin = lambda self, ptx, *_: ptx.encode()
+    triton.knobs.cache.dir = str(CACHE / "kernels")
+    utils = SimpleNamespace(
+        load_binary=_load_binary,
+        unload_module=lambda module: None,
+        get_device_properties=lambda device: {"max_shared_mem": GPUS[capability][1]},
+    )
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: _current_stream().cuda_stream,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        launcher_cls=_launcher,
+        utils=utils,
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+# torch.cuda
+
+
+class Event:
+    def __init__(self, *_, **__):
+        self.record()
+
+    def record(self, stream=None):
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end._seconds - self._seconds)
+
+    synchronize = _synchronize
+
+
+class Stream:
+    _handles = itertools.count()
+
+    def __init__(self, *_, **__):
+        self.cuda_stream = next(self._handles)
+
+    def record_event(self):
+        return Event()
+
+    def wait_stream(self, other):
+        note_other_work()
+
+    synchronize = _synchronize
+
+
+class ExternalStream(Stream):
+    def __init__(self, handle, device=None):
+        self.cuda_stream = handle
+
+
+_DEFAULT_STREAM = Stream()
+
+
+def _current_stream(device=None):
+    return getattr(_thread, "stream", _DEFAULT_STREAM)
+
+
+@contextmanager
+def _on_stream(stream):
+    before, _thread.stream = _current_stream(), stream
+    try:
+        yield
+    finally:
+        _thread.stream = before
+
+
+def _queue_library_call(call, out):
+    def work():
+        call()
+        note_other_work(_span(out))
+
+    _queue(work)
+    return out
+
+
+class _Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function.is_view:
+            return function(*args, **kwargs)
+        if not function._schema.is_mutable:
+            raise _fault(f"{function} allocates, or waits for the GPU, during a capture")
+        return _queue_library_call(partial(function, *args, **kwargs), kwargs.get("out", args[0]))
+
+
+class CUDAGraph:
+    """A replay uses the addresses and the numbers of the capture, and runs none of its Python."""
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        if _current_stream() is _DEFAULT_STREAM:
+            raise _fault("a capture on the default stream")
+        self._work = _thread.recording = []
+        self._recorder = _Recorder().__enter__()
+
+    def capture_end(self):
+        self._recorder.__exit__(None, None, None)
+        _thread.recording = None
+
+    def replay(self):
+        replays.append(len(self._work))
+        note_other_work()
+        for work in self._work:
+            work()
+        note_other_work()
+
+    def reset(self):
+        del self._work
+
+
+def _scaled_mm(a, b, scale_a, scale_b, bias=None, *, out_dtype, use_fast_accum=False, out):
+    """With what torch asks of a product that has a scale for each row and column."""
+    assert a.stride(1) == b.stride(0) == 1 and a.shape[1] % 16 == b.shape[1] % 16 == 0
+    assert (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
+    assert all(scale.dtype == torch.float32 and scale.is_contiguous() for scale in (scale_a, scale_b))
+    assert bias is None or bias.dtype == out_dtype != torch.float32
+    assert all(tensor.data_ptr() % 16 == 0 for tensor in (a, b, scale_a, scale_b, out))
+
+    def product():
+        out.copy_(a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias))
+
+    return _queue_library_call(product, out)
+
+
+def _is_gpu(device):
+    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
+
+
+def _making_on_host(make):
+    @wraps(make)
+    def wrapped(*args, pin_memory=False, **options):
+        if _is_gpu(options.get("device")):
+            options["device"] = "cpu"
+            note_other_work()
+        return make(*args, **options)
+
+    return wrapped
+
+
+def _moving_on_host(move):
+    def wrapped(tensor, *args, **options):
+        note_other_work()
+        if args and _is_gpu(args[0]):
+            return move(tensor, "cpu", *args[1:], **options | {"copy": True})
+        if _is_gpu(options.get("device")):
+            options |= {"device": "cpu", "copy": True}
+        return move(tensor, *args, **options)
+
+    return wrapped
+
+
+def _install_torch(capability):
+    major, minor = divmod(capability, 10)
+    multiprocessors, shared_bytes = GPUS[capability]
+    properties = SimpleNamespace(
+        name=f"Stand-in sm_{capability}",
+        major=major,
+        minor=minor,
+        multi_processor_count=multiprocessors,
+        shared_memory_per_block_optin=shared_bytes,
+        total_memory=MEMORY_BYTES,
+    )
+    vars(torch.cuda).update(
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        device=lambda device: nullcontext(),
+        get_device_properties=lambda device=None: properties,
+        get_device_capability=lambda device=None: (major, minor),
+        get_device_name=lambda device=None: properties.name,
+        mem_get_info=lambda device=None: (MEMORY_BYTES, MEMORY_BYTES),
+        empty_cache=_synchronize,
+        synchronize=_synchronize,
+        Event=Event,
+        Stream=Stream,
+        ExternalStream=ExternalStream,
+        stream=_on_stream,
+        current_stream=_current_stream,
+        default_stream=lambda device=None: _DEFAULT_STREAM,
+        CUDAGraph=CUDAGraph,
+        graph_pool_handle=object,
+        is_current_stream_capturing=_capturing,
+    )
+    torch._scaled_mm = _scaled_mm
+    for name in ("empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"):
+        setattr(torch, name, _making_on_host(getattr(torch, name)))
+    torch.Tensor.to = _moving_on_host(torch.Tensor.to)
+    torch.Tensor.cuda = lambda tensor: tensor.to("cuda")
+    torch.Tensor.cpu = lambda tensor: tensor.to("cpu")
+
+
+def install(capability=90):
+    """Call this before any kernel is defined."""
+    assert not os.environ.get("TRITON_INTERPRET"), "Unset TRITON_INTERPRET: these kernels are compiled"
+    machine()
+    _install_driver(capability)
+    _install_torch(capability)
