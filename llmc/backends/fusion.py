@@ -1,4 +1,4 @@
-"""Rewrites made at load, for the GPU at hand. They match ops, so every architecture gets them."""
+"""Rewrites made at load, for the device at hand. They match ops, so every architecture gets them."""
 
 from dataclasses import replace as changed
 
@@ -7,20 +7,24 @@ import onnx_ir as ir
 from llmc.format.graph import inputs, prune, replace, sole_consumer, width
 from llmc.ops import Activation, Add, AddNorm, Linear, Norm, Split, op_of
 from llmc.ops.linear.fused import FusedLinear, ScaledLinear
+from llmc.ops.pick_rows import PickRows
 
 
 def fold_into_products(graph: ir.Graph) -> None:
-    """For decoding a few tokens: each product takes in the norm before it and the activation or sum after it.
-
-    Every token is then a logit row, in order, and no hidden state is wanted.
-    """
+    """For decoding a few tokens on a GPU. Every token is then a logit row, and no hidden state is wanted."""
     for value in [value for value in graph.outputs if value.name in ("hidden", "scores")]:
         graph.outputs.remove(value)
+    for node in graph:
+        if isinstance(op_of(node), PickRows):
+            node.outputs[0].replace_all_uses_with(inputs(node)[0])
+    fold_neighbours(graph)
+
+
+def fold_neighbours(graph: ir.Graph) -> None:
+    """Each product takes in the norm before it, and the activation or the sum after it."""
     for node in list(graph):
         op = op_of(node)
-        if node.op_type == "Pool":
-            node.outputs[0].replace_all_uses_with(inputs(node)[0])
-        elif isinstance(op, AddNorm) and isinstance(_sole_producer(inputs(node)[0]), Linear):
+        if isinstance(op, AddNorm) and isinstance(_sole_producer(inputs(node)[0]), Linear):
             x, residual, *weights = inputs(node)
             total = Add()(residual, x, before=node)
             replace(node.outputs, [Norm(op.kind, op.eps)(total, *weights, before=node), total])
@@ -73,9 +77,13 @@ def use_fp8_products(graph: ir.Graph) -> None:
         x = inputs(node)[0]
         if width(x) % 16 or width(node.outputs[0]) % 16:
             continue
+        scale = node.inputs[3]
+        if scale is None or width(scale) > 1:  # the library takes a scale for each row, and none for blocks
+            continue
         maker, source = _sole_producer(x), x.producer()
-        if source is not None and (isinstance(maker, AddNorm | Activation) or (maker and _is_whole_norm(source))):
-            rounded = changed(op_of(source), fp8=1).node(*source.inputs, before=source).outputs  # type: ignore[call-arg]
+        if source and maker and (isinstance(maker, AddNorm | Activation) or _is_whole_norm(source)):
+            rounding = changed(op_of(source), fp8=1)  # type: ignore[call-arg]
+            rounded = rounding.node(*source.inputs, before=source).outputs
             replace(source.outputs[1:], rounded[2:])
         else:
             rounded = Activation("identity", fp8=1).node(x, before=node).outputs
