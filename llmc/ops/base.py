@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -14,6 +14,8 @@ from llmc.ops.emitter import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Launch = Callable[..., None]  # takes what `Op.launch` takes
 
 _OPS: dict[str, type[Op]] = {}
 
@@ -60,6 +62,13 @@ class Op:
         Activations may be column slices of a wider tensor. Outputs are contiguous.
         """
         raise NotImplementedError
+
+    def candidates(self, queries: int, *inputs: Any, **_: Any) -> dict[str, Launch]:
+        """Other ways to do what `launch` does on these tensors, which are timed against it at load.
+
+        No sequence of the step has more than `queries` new tokens.
+        """
+        return {}
 
     def node(self, *inputs: ir.Value | None, before: ir.Node | None = None) -> ir.Node:
         """Add this op to its inputs' graph, at the end or before a node."""

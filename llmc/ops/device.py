@@ -22,7 +22,7 @@ TORCH_DTYPES = {
     DataType.UINT8: torch.uint8,
 }
 INTERPRETED: bool = triton.knobs.runtime.interpret
-_ROUNDS_FP8_BY_HAND = tl.constexpr(INTERPRETED)
+_LACKS_PTX = tl.constexpr(INTERPRETED)
 if INTERPRETED:
     from triton.runtime.interpreter import interpreter_builder as _builder
 
@@ -42,12 +42,19 @@ class Device:
         return self.large_tiles
 
 
-@functools.cache
+_INTERPRETER = Device(capability=90, multiprocessors=4, shared_bytes=227 << 10, large_tiles=True)
+
+
 def current() -> Device:
-    if INTERPRETED:
-        return Device(capability=90, multiprocessors=4, shared_bytes=227 << 10, large_tiles=True)
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Device(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    """The calling thread's GPU. One process may hold engines on GPUs of different kinds."""
+    return _INTERPRETER if INTERPRETED else _described(torch.cuda.current_device())
+
+
+@functools.cache
+def _described(index: int) -> Device:
+    gpu = torch.cuda.get_device_properties(index)
+    capability = gpu.major * 10 + gpu.minor
+    return Device(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 def rows_per_program(rows: int, row_elements: int, gpu_elements: int) -> int:
@@ -90,7 +97,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round float32 to a storage type. FP8 saturates."""
     if dtype == tl.float8e4nv:
         x = tl.clamp(x, -448.0, 448.0, propagate_nan=tl.PropagateNan.ALL)
-        if _ROUNDS_FP8_BY_HAND:
+        if _LACKS_PTX:
             x = _nearest_fp8(x)
     return x.to(dtype)
 
@@ -103,6 +110,23 @@ def _nearest_fp8(x: tl.tensor) -> tl.tensor:
     subnormal = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum is rounded to steps of 2**-9
     code = tl.where(x == x, tl.where(tl.abs(x) < 2.0**-6, subnormal, normal), 127) | tl.where(x < 0, 128, 0)
     return code.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+
+
+# $1 holds two pairs of FP8. One byte of each is picked, and both become float16 in one instruction.
+_WIDEN = "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, %s; mov.b32 {a, b}, t; cvt.rn.f16x2.e4m3x2 $0, a; }"
+_WIDEN_LOW, _WIDEN_HIGH = tl.constexpr(_WIDEN % "0x20"), tl.constexpr(_WIDEN % "0x31")
+
+
+@triton.jit
+def widen_fp8_pairs(pairs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high bytes of 16-bit words, each as an FP8 number in float16."""
+    if _LACKS_PTX:
+        low = pairs.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        high = (pairs >> 8).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:  # the form above compiles to twice the instructions
+        low = tl.inline_asm_elementwise(_WIDEN_LOW, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+        high = tl.inline_asm_elementwise(_WIDEN_HIGH, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+    return low, high
 
 
 @triton.jit

@@ -108,7 +108,8 @@ CASES = {
         for name, (op, columns, options) in {
             "gated": (FusedLinear(norm="rms", eps=0.1, function="silu", gated=1), 1200, {"bias": True}),
             "layer": (FusedLinear(norm="layer", eps=0.1, function="relu2"), 200, {"bias": True}),
-            "residual": (FusedLinear(), 128, {"residual": True}),
+            "residual": (FusedLinear("int8", factor=0.5), 384, {"residual": True}),
+            "sum": (FusedLinear(), 128, {"residual": True}),
             "int4": (FusedLinear("int4", "rms", 0.1, "gelu", gated=1), 1280, {"order": True, "zero": True}),
             "fp8": (FusedLinear("fp8", "rms", 0.1, "softcap", 2.0), 96, {}),
         }.items()
@@ -121,6 +122,11 @@ CASES = {
     "prefill": paged(PagedAttention(3, 1, 16, 0.25), [(0, 5), (20, 1), (130, 50), (0, 1)]),
     "prefill-window": paged(PagedAttention(1, 1, 24, 0.2, window=270, softcap=2.0), [(400, 20), (0, 3)], rotary=12),
     "prefill-narrow-window": paged(PagedAttention(2, 2, 16, 0.2, window=5), [(9, 40)], size=64),
+    "decode-ragged": paged(PagedAttention(2, 1, 16, 0.25), [(3, 1), (330, 1), (0, 1), (70, 1)]),
+    "drafts": paged(PagedAttention(6, 2, 24, 0.2, softcap=2.0), [(190, 4), (0, 2), (14, 3), (9, 1)], rotary=12),
+    "drafts-window": paged(PagedAttention(2, 1, 16, 0.25, window=66), [(150, 5), (3, 2)]),
+    "drafts-narrow-window": paged(PagedAttention(1, 1, 16, 0.25, window=3), [(20, 18), (1, 2)]),
+    "fp8-cache-decode": paged(PagedAttention(2, 1, 80, 0.1, k_scale=0.5, v_scale=2.0), [(130, 1), (0, 1)]),
     "bidirectional-no-rope": without_rope(*bidirectional(Attention(2, 2, 16, 0.25, window=4), [20, 3])),
     "paged-no-rope": without_rope(*paged(PagedAttention(2, 1, 16, 0.25), [(3, 5), (20, 1)])),
     **{

@@ -56,7 +56,7 @@ def linear(op, x, data, bias=None, scale=None, zero=None, order=None):
 def fused_linear(op, x, data, bias, scale, zero, order, gain, shift, residual):
     x = _normalised(op.norm, op.eps, x, gain, shift) if op.norm else x
     (y,) = activation(op, *np.split(linear(op, x, data, bias, scale, zero, order)[0], 1 + op.gated, axis=1))
-    return [y + (0 if residual is None else residual)]
+    return [y * op.factor + (0 if residual is None else residual)]
 
 
 def embed(op, tokens, embeds, table, scale=None):

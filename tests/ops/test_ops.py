@@ -1,23 +1,38 @@
 """Every op's lowering and kernel against a float64 formula."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 from llmc.ops import Activation, Linear, Split
 from llmc.ops.linear.fused import FusedLinear
 from llmc.weights.recipes import FLOAT8
 from tests.ops.cases import CASES
 from tests.ops.formulas import FORMULAS
-from tests.support.ops import KERNEL_DTYPES, assert_close, gpu_tiles, launched, lowered, rounded, widened
+from tests.support.ops import (
+    KERNEL_DTYPES,
+    assert_close,
+    each_launch,
+    gpu_tiles,
+    launched,
+    launches,
+    lowered,
+    rounded,
+    widened,
+)
 
 
 def check(run, op, inputs, dtype):
+    """`run` gives the outputs, or those of several launches by name."""
     inputs = rounded(inputs, dtype)
-    for actual, expected in zip(run(op, inputs), FORMULAS[op.op_type](op, *widened(inputs)), strict=True):
-        first = actual.ndim == 5  # block 0 of a cache takes whatever is to be thrown away
-        assert_close(actual[first:], expected[first:], dtype)
+    results = run(op, inputs)
+    for outputs in results.values() if isinstance(results, dict) else [results]:
+        for actual, expected in zip(outputs, FORMULAS[op.op_type](op, *widened(inputs)), strict=True):
+            first = actual.ndim == 5  # block 0 of a cache takes whatever is to be thrown away
+            assert_close(actual[first:], expected[first:], dtype)
 
 
 @pytest.mark.parametrize("name", [name for name, (op, _) in CASES.items() if not isinstance(op, FusedLinear)])
@@ -30,7 +45,54 @@ def test_lowering(name):
 @pytest.mark.parametrize("name", [name for name, (op, _) in CASES.items() if not isinstance(op, Split)])
 def test_kernel(name, dtype):
     with gpu_tiles():
-        check(launched, *CASES[name], dtype)
+        check(each_launch, *CASES[name], dtype)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("name", "candidate"),
+    [
+        ("decode-ragged", "balanced"),
+        ("drafts", "balanced"),
+        ("fp8-cache-decode", "even, in pairs"),
+        ("fp8-cache", "balanced, in pairs"),
+        ("linear-int4-5", "16 tokens by 32 rows by 256 columns in 2"),
+        ("linear-int8-300", "128 tokens by 128 rows by 128 columns in 2"),
+        ("fused-int4-3", "16 tokens by 64 rows by 128 columns in 8"),
+    ],
+)
+def test_the_cases_reach_each_kind_of_candidate(name, candidate):
+    op, inputs = CASES[name]
+    with gpu_tiles(capability=90):
+        assert candidate in launches(op, rounded(inputs, "float16"))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["linear", "linear-int4-order"])
+def test_float32_products_avoid_cublas_while_the_process_allows_tf32(name, monkeypatch, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    monkeypatch.setattr(torch, "addmm", None)
+    check(launched, *CASES[name], "float32")
+    assert matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["fused-residual-1", "fused-residual-3", "add-rms", "bidirectional-no-rope", "drafts"])
+def test_inputs_may_be_column_slices(name):
+    op, inputs = CASES[name]
+
+    def widely(launch, outputs, scratch, *tensors):
+        def is_activation(x):
+            return x is not None and x.ndim == 2 and len(x) == len(tensors[0]) and x.dtype == torch.float16
+
+        launch(outputs, scratch, *(x.repeat(1, 2)[:, : x.shape[1]] if is_activation(x) else x for x in tensors))
+
+    def run(op, inputs):
+        return {name: launched(op, inputs, partial(widely, one)) for name, one in launches(op, inputs).items()}
+
+    check(run, op, inputs, "float16")
 
 
 @pytest.mark.kernels
@@ -64,7 +126,7 @@ def test_every_fp8_code_is_written_and_read_exactly():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["decode", "prefill", "decode-window", "prefill-window"])
+@pytest.mark.parametrize("name", ["decode", "prefill", "decode-window", "drafts-window", "prefill-window"])
 def test_attention_never_reads_a_slot_that_is_not_the_sequences(name):
     op, inputs = CASES[name]
     *head, cache, starts, lengths, table, slots = rounded(inputs, "float32")
@@ -76,5 +138,6 @@ def test_attention_never_reads_a_slot_that_is_not_the_sequences(name):
         held = blocks[seen // 16], slice(None), slice(None), seen % 16
         poisoned[held] = cache[held]
     expected = FORMULAS["PagedAttention"](op, *widened([*head, cache]), starts, lengths, table, slots)[0]
-    for run in (launched, lowered):
-        assert_close(run(op, [*head, poisoned, starts, lengths, table, slots])[0], expected, "float32")
+    inputs = [*head, poisoned, starts, lengths, table, slots]
+    for outputs in [*each_launch(op, inputs).values(), lowered(op, inputs)]:
+        assert_close(outputs[0], expected, "float32")

@@ -11,7 +11,7 @@ import torch
 
 from llmc.format.graph import new_graph
 from llmc.format.graph_files import as_model
-from llmc.ops import Spec, device
+from llmc.ops import PagedAttention, Spec, device
 from llmc.ops.lowering import lower
 from llmc.weights.recipes import DTYPES
 
@@ -47,7 +47,17 @@ def gpu_tiles(**changes):
     return mock.patch.object(device, "current", lambda: chosen)
 
 
-def launched(op, inputs):
+def launches(op, inputs):
+    """By name, the op's usual launch and each that load-time timing may choose instead."""
+    queries = int(np.diff(inputs[5]).max()) if isinstance(op, PagedAttention) else 1
+    return {"usual": op.launch} | op.candidates(queries, *(None if x is None else to_torch(x) for x in inputs))
+
+
+def each_launch(op, inputs):
+    return {name: launched(op, inputs, launch) for name, launch in launches(op, inputs).items()}
+
+
+def launched(op, inputs, launch=None):
     """The op's outputs in float64. Outputs and scratch start as NaN, so that nothing unwritten goes unseen."""
     specs = [None if x is None else Spec(x.shape, ir.DataType.from_numpy(x.dtype)) for x in inputs]
     tensors = [None if x is None else to_torch(x) for x in inputs]
@@ -61,7 +71,7 @@ def launched(op, inputs):
         else poisoned(int(np.prod(shape) * dtype.itemsize)).view(device.TORCH_DTYPES[dtype]).view(shape)
         for index, (shape, dtype) in enumerate(op.infer(*specs))
     ]
-    op.launch(outputs, poisoned(op.scratch_bytes(*specs)), *tensors)
+    (launch or op.launch)(outputs, poisoned(op.scratch_bytes(*specs)), *tensors)
     return [output.cpu().double().numpy() for output in outputs]
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from onnx_ir import Value
 
 from llmc.ops.attention.lowering import lower_bidirectional, lower_paged
-from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, CachedHeads, Heads
-from llmc.ops.base import Op, Spec
+from llmc.ops.attention.settings import MAX_FEW_ROWS, MAX_SPLIT_PROGRAMS, CachedHeads, Heads
+from llmc.ops.base import Launch, Op, Spec
 from llmc.ops.emitter import Lowering
 
 if TYPE_CHECKING:
@@ -65,14 +66,31 @@ class PagedAttention(CachedHeads, Op):
         return lower_paged(b, self, *inputs)
 
     def scratch_bytes(self, q: Spec, *rest: Spec) -> int:
-        partial_results = MAX_SPLIT_PROGRAMS * self.heads // self.kv_heads * (self.head_dim + 1) * 4
-        return int(max(q.shape[0] * q.shape[1] * q.dtype.itemsize, partial_results))
+        tokens, group = q.shape[0], self.heads // self.kv_heads
+        rows = max(group, min(tokens * group, MAX_FEW_ROWS))
+        partial_results = 2 * max(MAX_SPLIT_PROGRAMS, self.kv_heads) * rows * (self.head_dim + 1) * 4
+        return int(max(tokens * q.shape[1] * q.dtype.itemsize, partial_results + 8 * tokens))
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor) -> None:
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor, pairs: bool = False) -> None:
         from llmc.ops.attention.decode import decode
         from llmc.ops.attention.prefill import prefill
 
         q, *_, context_lens, _, _ = inputs
         if len(q) != len(context_lens):
             prefill(self, outputs[0], scratch, *inputs)
-        decode(self, outputs[0], scratch, *inputs)
+        decode(self, outputs[0], scratch, *inputs, pairs=pairs)  # type: ignore[misc]
+
+    def _launch_balanced(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, **how: Any) -> None:
+        from llmc.ops.attention.balanced import balanced
+
+        balanced(self, outputs[0], scratch, *inputs, **how)
+
+    def candidates(self, queries: int, q: Tensor, *inputs: Tensor) -> dict[str, Launch]:
+        cache = inputs[3]
+        found: dict[str, Launch] = {}
+        if queries == 1 or queries * self.heads <= MAX_FEW_ROWS * self.kv_heads:
+            found["balanced"] = partial(self._launch_balanced, queries=queries)
+        if cache.element_size() == 1 and q.element_size() == 2 and self.head_dim > 16 and self.head_dim % 2 == 0:
+            plain = {"even": self.launch, **found}
+            found |= {f"{name}, in pairs": partial(launch, pairs=True) for name, launch in plain.items()}
+        return found

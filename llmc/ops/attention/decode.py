@@ -8,23 +8,23 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, CachedHeads
-from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tiles, to_exponent
-from llmc.ops.device import await_inputs, narrow
+from llmc.ops.attention.cache import write_cache
+from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, MAX_SPLITS, CachedHeads
+from llmc.ops.attention.softmax import NO_SCORE, attend_cached, fit_tiles, merge_partials, store_partial, to_exponent
+from llmc.ops.device import await_inputs
 from llmc.ops.rope.kernels import load_rotated, rotary_width
-
-_MAX_SPLITS = 32
 
 
 def decode(
     op: CachedHeads, out: Tensor, scratch: Tensor, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None,
     cache: Tensor, query_starts: Tensor, context_lens: Tensor, block_table: Tensor, slots: Tensor,
+    pairs: bool = False,
 ) -> None:  # fmt: skip
     sequences, group = len(context_lens), op.heads // op.kv_heads
     block = max(16, triton.next_power_of_2(op.head_dim))
     _, keys, stages = fit_tiles(16, 64, 3, block * q.element_size())
     programs = min(2 * device.current().multiprocessors, MAX_SPLIT_PROGRAMS)
-    splits = max(1, min(programs // (sequences * op.kv_heads), _MAX_SPLITS))
+    splits = max(1, min(programs // (sequences * op.kv_heads), MAX_SPLITS))
     if device.current().large_tiles:
         splits = 1
     partials = None
@@ -36,12 +36,12 @@ def decode(
         q.stride(0), k.stride(0), v.stride(0), *block_table.stride(), op.scale, op.k_scale, op.v_scale,
         KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, ROTARY=rotary_width(angles), PAGE=cache.shape[3],
         WINDOW=op.window, SOFTCAP=op.softcap, ROWS=max(16, triton.next_power_of_2(group)), KEYS=keys,
-        BLOCK=block, num_warps=4, num_stages=stages,
+        BLOCK=block, PAIRS=pairs, num_warps=4, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
         device.run(
             _merge, (op.heads, sequences), out, partials, query_starts, len(q), splits,
-            HEADS=op.heads, DIM=op.head_dim, SPLITS=_MAX_SPLITS, BLOCK=block,
+            HEADS=op.heads, DIM=op.head_dim, SPLITS=MAX_SPLITS, BLOCK=block,
         )  # fmt: skip
 
 
@@ -60,7 +60,7 @@ def _decode(
     v_stride: int, table_row_stride: int, table_stride: int, scale: float, k_scale: float, v_scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    PAIRS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
     kv_head, sequence, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -70,11 +70,8 @@ def _decode(
     dtype: tl.constexpr = q.dtype.element_ty
     member, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     head = kv_head * GROUP + member
-    query = load_rotated(
-        q + token * q_stride + head * DIM, angles, token + 0 * member, member < GROUP, DIM, ROTARY, BLOCK
-    ).to(dtype)
-    keys = cache + kv_head * PAGE * DIM
-    values = keys + KV_HEADS * PAGE * DIM
+    heads = q + token * q_stride + head * DIM
+    query = load_rotated(heads, angles, token + 0 * member, member < GROUP, DIM, ROTARY, BLOCK).to(dtype)
 
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     weight = tl.zeros((ROWS,), tl.float32)
@@ -82,22 +79,10 @@ def _decode(
     if split == 0:
         # The new token is written here and attended from registers, so no program waits for the write.
         one = tl.zeros((1, 1), tl.int32)
-        key = load_rotated(
-            k + token * k_stride + kv_head * DIM + one,
-            angles,
-            token + one,
-            one == 0,
-            DIM,
-            ROTARY,
-            BLOCK,
-        )
-        key = narrow(key / k_scale, cache.dtype.element_ty)
-        value = tl.load(v + token * v_stride + kv_head * DIM + d, d < DIM, 0.0).to(tl.float32)
-        value = narrow(value / v_scale, cache.dtype.element_ty)
-        slot = tl.minimum(tl.maximum(tl.load(slots + token), 0), blocks * PAGE - 1)
-        place = cache_offsets(slot // PAGE, slot, KV_HEADS, PAGE, DIM) + d
-        tl.store(keys + place, key, d < DIM)
-        tl.store(values + place, value, d < DIM)
+        key, value = write_cache(
+            cache, k, v, angles, slots, token + one, kv_head, one == 0, blocks, k_stride, v_stride,
+            k_scale, v_scale, KV_HEADS, PAGE, DIM, ROTARY, BLOCK,
+        )  # fmt: skip
         peak = to_exponent(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1), scale * k_scale, SOFTCAP)
         weight += 1.0
         total += value.to(tl.float32)
@@ -106,20 +91,20 @@ def _decode(
     first = tl.maximum(position - WINDOW + 1, 0) if WINDOW > 0 else 0
     share = tl.cdiv(tl.cdiv(position - first, KEYS), tl.num_programs(2)) * KEYS
     start = first + split * share
-    total, weight, peak = attend(
-        total, weight, peak, query, position, keys, values, 0, 0,
-        block_table + sequence * table_row_stride, table_stride, blocks, start, tl.minimum(start + share, position),
-        scale * k_scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True,
+    total, weight, peak = attend_cached(
+        total, weight, peak, query, position, cache + kv_head * PAGE * DIM,
+        block_table + sequence * table_row_stride, table_stride, blocks,
+        start, tl.minimum(start + share, position), scale * k_scale,
+        KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, PAIRS,
     )  # fmt: skip
-    weight = tl.maximum(weight, 1e-30)[:, None]
-    mixed = total * (v_scale / weight)
-    mask = (member < GROUP) & (d < DIM)
+    weight = tl.maximum(weight, 1e-30)
+    mixed = total * (v_scale / weight)[:, None]
     if partials is None:
-        tl.store(out + (token * KV_HEADS * GROUP + head) * DIM + d, mixed.to(dtype), mask)
+        place = (token * KV_HEADS * GROUP + head) * DIM + d
+        tl.store(out + place, mixed.to(dtype), (member < GROUP) & (d < DIM))
     else:
-        row = partials + ((sequence * KV_HEADS * GROUP + head) * tl.num_programs(2) + split) * (DIM + 1)
-        tl.store(row + d, mixed, mask)
-        tl.store(row + DIM, peak[:, None] + tl.log2(weight), member < GROUP)
+        rows = (sequence * KV_HEADS * GROUP + head) * tl.num_programs(2) + split
+        store_partial(partials + rows * (DIM + 1), member < GROUP, mixed, weight, peak, DIM)
 
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
@@ -132,9 +117,6 @@ def _merge(
     token = _only_token(query_starts, sequence, tokens).to(tl.int64)
     if token < 0:
         return
-    split, d = tl.arange(0, SPLITS)[:, None], tl.arange(0, BLOCK)[None, :]
+    split = tl.arange(0, SPLITS)[:, None]
     rows = partials + ((sequence * HEADS + head) * splits + split) * (DIM + 1)
-    log_weight = tl.load(rows + DIM, split < splits, float("-inf"))
-    weight = tl.exp2(log_weight - tl.max(log_weight))
-    mixed = tl.sum(tl.load(rows + d, (split < splits) & (d < DIM), 0.0) * weight, 0, keep_dims=True)
-    tl.store(out + (token * HEADS + head) * DIM + d, (mixed / tl.sum(weight)).to(out.dtype.element_ty), d < DIM)
+    merge_partials(out + (token * HEADS + head) * DIM, rows, split < splits, DIM, BLOCK)

@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
+from llmc.ops.attention.cache import write_cache
 from llmc.ops.attention.settings import CachedHeads, Heads
-from llmc.ops.attention.softmax import NO_SCORE, attend, cache_offsets, fit_tiles
-from llmc.ops.device import await_inputs, narrow
+from llmc.ops.attention.softmax import NO_SCORE, attend, fit_tiles
+from llmc.ops.device import await_inputs
 from llmc.ops.rope.kernels import load_rotated, rotary_width
 
 _SPARE_PROGRAMS = 16
@@ -93,17 +94,14 @@ def _rotate(
     elif first < tokens * KV_HEADS:
         token, head = rows // KV_HEADS, rows % KV_HEADS
         live = token < tokens
-        key = load_rotated(k + token * k_stride + head * DIM, angles, token, live, DIM, ROTARY, BLOCK)
-        key = narrow(key / k_scale, kv_out.dtype.element_ty)
         if slots is None:
-            tl.store(kv_out + rows * DIM + d, key, live & (d < DIM))
+            key = load_rotated(k + token * k_stride + head * DIM, angles, token, live, DIM, ROTARY, BLOCK)
+            tl.store(kv_out + rows * DIM + d, key.to(kv_out.dtype.element_ty), live & (d < DIM))
         else:
-            slot = tl.minimum(tl.maximum(tl.load(slots + token, live, 0), 0), blocks * PAGE - 1)
-            place = kv_out + cache_offsets(slot // PAGE, slot, KV_HEADS, PAGE, DIM) + head * PAGE * DIM + d
-            value = tl.load(v + token * v_stride + head * DIM + d, live & (d < DIM), 0.0).to(tl.float32)
-            tl.store(place, key, live & (d < DIM))
-            value = narrow(value / v_scale, kv_out.dtype.element_ty)
-            tl.store(place + KV_HEADS * PAGE * DIM, value, live & (d < DIM))
+            write_cache(
+                kv_out, k, v, angles, slots, token, head, live, blocks, k_stride, v_stride, k_scale, v_scale,
+                KV_HEADS, PAGE, DIM, ROTARY, BLOCK,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens", "sequences", "blocks", "table_width", "table_row_stride", "table_stride"])

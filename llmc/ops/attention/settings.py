@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 # Decode splits a sequence's keys among programs only while there are fewer programs than this.
 MAX_SPLIT_PROGRAMS = 512
+MAX_SPLITS = 32  # of one sequence
+# The most query heads, over all its new tokens, that a sequence has in the kernel of `balanced.py`.
+MAX_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)

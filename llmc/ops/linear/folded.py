@@ -59,15 +59,14 @@ def scale_and_bias(y: tl.tensor, rows: tl.tensor, bias: tl.tensor, scale: tl.ten
 @triton.jit
 def finish(
     y: tl.tensor, up: tl.tensor, out: tl.tensor, bias: tl.tensor, scale: tl.tensor, residual: tl.tensor,
-    token: tl.tensor, tokens: int, output: tl.tensor, cap: float,
+    token: tl.tensor, tokens: int, output: tl.tensor, residual_stride: int, cap: float, factor: float,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.minimum(output, OUTPUTS - 1)[None, :]
-    y = activate(scale_and_bias(y, rows, bias, scale, GROUP), cap, FUNCTION)
+    y = activate(scale_and_bias(y, rows, bias, scale, GROUP), cap, FUNCTION) * factor
     if GATED:
         y *= scale_and_bias(up, OUTPUTS + rows, bias, scale, GROUP)
-    place = token.to(tl.int64) * OUTPUTS + output[None, :]
-    mask = (token < tokens) & (output[None, :] < OUTPUTS)
+    token, mask = token.to(tl.int64), (token < tokens) & (output[None, :] < OUTPUTS)
     if residual is not None:
-        y += tl.load(residual + place, mask, 0.0).to(tl.float32)
-    tl.store(out + place, y.to(out.dtype.element_ty), mask)
+        y += tl.load(residual + token * residual_stride + output[None, :], mask, 0.0).to(tl.float32)
+    tl.store(out + token * OUTPUTS + output[None, :], y.to(out.dtype.element_ty), mask)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from onnx_ir import DataType
 
-from llmc.ops.base import Op, Spec
-from llmc.ops.linear.settings import FoldedProduct
+from llmc.ops.base import Launch, Op, Spec
+from llmc.ops.linear.settings import FoldedProduct, split_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,15 @@ class FusedLinear(FoldedProduct, Op):
         """Takes Linear's six inputs, then the norm's weight and bias, then the residual."""
         from llmc.ops.linear.kernels import fused_linear
 
-        fused_linear(self, outputs[0], x, *rest)
+        fused_linear(self, outputs, scratch, x, *rest)
+
+    def scratch_bytes(self, x: Spec, data: Spec, *rest: Spec | None) -> int:
+        return 0 if self.format == "dense" else split_bytes(x.shape[0], data.shape[0])
+
+    def candidates(self, queries: int, x: Tensor, data: Tensor, *rest: Tensor | None) -> dict[str, Launch]:
+        from llmc.ops.linear.kernels import candidates
+
+        return candidates(self, x, data)
 
 
 @dataclass(frozen=True)
@@ -51,4 +59,5 @@ class ScaledLinear(Op):
         import torch
 
         (out,) = outputs
-        torch._scaled_mm(x, data.T, x_scale, scale.T, bias, out_dtype=out.dtype, use_fast_accum=True, out=out)
+        operands = x, data.T, x_scale, scale.T, bias
+        torch._scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=True, out=out)

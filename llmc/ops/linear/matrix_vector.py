@@ -47,9 +47,8 @@ def _load_tile(
     else:
         words = data.to(tl.pointer_type(tl.uint32 if FORMAT == "int4" else tl.uint64))
         place = rows.to(tl.int64)[:, None] * (COLUMNS // RUN) + _runs(start, COLUMNS, BLOCK)[None, :]
-        tile = tl.load(
-            tl.multiple_of(words + place, [4, 4] if FORMAT == "int4" else [8, 8]), eviction_policy="evict_first"
-        )
+        pointers = tl.multiple_of(words + place, [4, 4] if FORMAT == "int4" else [8, 8])
+        tile = tl.load(pointers, eviction_policy="evict_first")
     return tile
 
 
@@ -84,10 +83,10 @@ def _products(
 def matrix_vector(
     out: tl.tensor, x: tl.tensor, data: tl.tensor, bias: tl.tensor, scale: tl.tensor, zero: tl.tensor,
     order: tl.tensor, gain: tl.tensor, shift: tl.tensor, residual: tl.tensor,
-    tokens: int, x_stride: int, eps: float, cap: float,
+    tokens: int, x_stride: int, residual_stride: int, eps: float, cap: float, factor: float,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr,
     GROUP: tl.constexpr, NORM: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = output if OUTPUTS % ROWS == 0 else tl.minimum(output, OUTPUTS - 1)
@@ -100,7 +99,7 @@ def matrix_vector(
     # RMSNorm's factor is one number, so its squares are summed on the way and it is applied last.
     LATE: tl.constexpr = NORM == "rms" and COLUMNS == INPUTS
     if NORM != "" and not LATE:
-        mean, factor = moments(x + token, eps, INPUTS, NORM, BLOCK)
+        mean, shrink = moments(x + token, eps, INPUTS, NORM, BLOCK)
     squares = tl.zeros((1, BLOCK), tl.float32)
     total = tl.zeros((ROWS, BLOCK if FORMAT == "dense" else BLOCK // RUN), tl.float32)
     up_total = total
@@ -115,12 +114,16 @@ def matrix_vector(
             squares += values * values
             values = affine(values, gain, shift, columns, live)
         elif NORM != "":
-            values = affine((values - mean) * factor, gain, shift, columns, live)
+            values = affine((values - mean) * shrink, gain, shift, columns, live)
         total += _products(tile, values, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
         if GATED:
-            up_total += _products(up_tile, values, scale, zero, OUTPUTS + rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
+            up_rows = OUTPUTS + rows
+            up_total += _products(up_tile, values, scale, zero, up_rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
     y, up = tl.sum(total, 1)[None, :], tl.sum(up_total, 1)[None, :]
     if LATE:
-        factor = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-        y, up = y * factor, up * factor
-    finish(y, up, out, bias, scale, residual, token, tokens, output, cap, OUTPUTS, GROUP, FUNCTION, GATED)
+        shrink = tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+        y, up = y * shrink, up * shrink
+    finish(
+        y, up, out, bias, scale, residual, token, tokens, output, residual_stride, cap, factor,
+        OUTPUTS, GROUP, FUNCTION, GATED,
+    )  # fmt: skip

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 # Quantised weights are widened this many at a time for cuBLAS.
 WIDENED_ELEMENTS = 1 << 26
+# Up to this many tokens, reading the weights is the whole cost of a product.
+FEW_TOKENS = 64
+_MAX_SPLITS = 8  # of a product's columns, among programs
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,9 @@ class Product:
 
 @dataclass(frozen=True)
 class FoldedProduct:
-    """`residual + function(Linear(norm(x)))`, each part optional.
+    """`residual + factor * function(Linear(norm(x)))`, each part optional.
 
-    When `gated`, the matrix's first half is the gate and its second half the factor.
+    When `gated`, the matrix's first half is the gate and its second half what the gate multiplies.
     """
 
     format: str = "dense"
@@ -29,3 +32,9 @@ class FoldedProduct:
     function: str = "identity"
     cap: float = 0.0
     gated: int = 0
+    factor: float = 1.0
+
+
+def split_bytes(tokens: int, matrix_rows: int) -> int:
+    """The scratch memory that a product whose columns are split may use."""
+    return min(_MAX_SPLITS * tokens * matrix_rows * 4, 32 << 20)
