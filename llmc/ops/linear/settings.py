@@ -33,6 +33,7 @@ class FoldedProduct:
     cap: float = 0.0
     gated: int = 0
     factor: float = 1.0
+    round_input: int = 0  # which only the cpu target follows
 
 
 def split_bytes(tokens: int, matrix_rows: int) -> int:
