@@ -1,94 +1,116 @@
-"""Puts a checkpoint's tokenizer into an engine folder, in the form that the runtime reads."""
+"""Puts a checkpoint's tokenizer into an engine folder: its file as it came, and the settings that go with it."""
 
 import json
 import re
+import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken
 
-from llmc.base.errors import LlmcError
-from llmc.convert.tokenizer_config import TokenizerConfig, read_tokenizer_config
-from llmc.text.tokenizer import JSON_FILE, SENTENCEPIECE_FILE, SETTINGS_FILE
+from llmc.base.errors import LlmcError, warn
+from llmc.base.files import read_start
+from llmc.convert.tokenizer_config import TEMPLATE_FOLDER, TOKEN_FLAGS, TokenizerConfig, read_tokenizer_config
+from llmc.text.tokenizer import (
+    JSON_FILE,
+    SENTENCEPIECE_FILE,
+    SETTINGS_FILE,
+    WORD_PIECE_FILE,
+    TokenizerSettings,
+    open_tokenizer,
+)
 from llmc.text.vocabulary import library_errors, read_sentencepiece, read_tokenizer_json
 
 TOKENIZER_PATTERNS: list[str] = [
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer.model.v*",
+    "vocab.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    f"{TEMPLATE_FOLDER}/*.jinja",
 ]
-_UNREAD_FORMATS = ("tekken.json", "vocab.json", "vocab.txt")
+_UNREAD_FORMATS = ("tekken.json", "vocab.json", "sentencepiece.bpe.model")
+_CONVERT = f"Save it as {JSON_FILE} with transformers' save_pretrained, or remove it to build for token ids alone."
 
 
-def export_tokenizer(source: Path, out: Path) -> str | None:
-    """Write the tokenizer of the checkpoint `source` into `out`, or nothing, and say why no text is taken."""
-    try:
-        files = _convert(source)
-    except LlmcError as error:
-        return str(error)
-    for name, data in files.items():
-        (out / name).write_bytes(data)
+def export_tokenizer(source: Path, out: Path, config_folder: Path | None = None) -> str | None:
+    """Write the tokenizer of `source` into `out`. If it has none, say so; if it has one that is unreadable, raise.
+
+    `config_folder` holds the model's config.json, where `source` is an adapter.
+    """
+    path = _vocabulary_file(source)
+    if path is None:
+        return f"The checkpoint has no {JSON_FILE} or {SENTENCEPIECE_FILE}: add one and build again."
+    config = read_tokenizer_config(source, config_folder)
+    named = dict(config.chat_templates)
+    settings = TokenizerSettings(
+        special_tokens=config.special_tokens,
+        chat_template=named.pop("default", None),
+        named_templates=named,
+        response_template=config.response_template,
+        token_types=config.token_types,
+        truncates_start=config.truncates_start,
+    )
+    is_sentencepiece = path.name.startswith(SENTENCEPIECE_FILE)
+    settings = (_with_sentencepiece if is_sentencepiece else _with_pipeline)(settings, path, config)
+    open_tokenizer(path, settings)  # what would fail at load fails now
+    shutil.copyfile(path, out / (SENTENCEPIECE_FILE if is_sentencepiece else path.name))
+    (out / SETTINGS_FILE).write_text(json.dumps(asdict(settings), indent=1) + "\n")
     return None
 
 
-def _convert(source: Path) -> dict[str, bytes]:
-    paths = _vocabulary_files(source)
-    config = read_tokenizer_config(source)
-    errors = []
-    for path in paths:  # a clone may hold one file as a Git LFS pointer and the other whole
-        try:
-            files, settings = (_from_json if path.name == JSON_FILE else _from_sentencepiece)(path, config)
-        except LlmcError as error:
-            errors.append(error)
-            continue
-        settings["chat_template"] = config.chat_template
-        return files | {SETTINGS_FILE: json.dumps(settings, indent=1).encode() + b"\n"}
-    raise errors[0]
-
-
-def _vocabulary_files(source: Path) -> list[Path]:
-    """The files to try, best first."""
+def _vocabulary_file(source: Path) -> Path | None:
     versioned = source.glob(f"{SENTENCEPIECE_FILE}.v*")
     newest_first = sorted(versioned, key=lambda path: [*map(int, re.findall(r"\d+", path.name))])[::-1]
-    candidates = [source / JSON_FILE, source / SENTENCEPIECE_FILE, *newest_first]
-    if paths := [path for path in candidates if path.exists()]:
-        return paths
+    candidates = [source / JSON_FILE, source / SENTENCEPIECE_FILE, *newest_first, source / WORD_PIECE_FILE]
+    errors = []
+    for path in (path for path in candidates if path.exists() or path.is_symlink()):
+        try:
+            read_start(path, 1024)
+        except LlmcError as error:  # a clone may hold one file as a Git LFS pointer and the other whole
+            errors.append(error)
+            continue
+        if errors:
+            warn(f"{errors[0]} {path.name} is used in its place.")
+        return path
+    if errors:
+        raise errors[0]
     for name in _UNREAD_FORMATS:
         if (source / name).exists():
-            raise LlmcError(
-                f"The checkpoint's tokenizer is a {name}, which llmc does not read: "
-                f"save it as {JSON_FILE} with transformers' save_pretrained, and build again."
-            )
-    raise LlmcError(f"The checkpoint has no {JSON_FILE} or {SENTENCEPIECE_FILE}: add one and build again.")
+            raise LlmcError(f"The checkpoint's tokenizer is a {name}, which llmc does not read. {_CONVERT}")
+    return None
 
 
-def _from_json(path: Path, config: TokenizerConfig) -> tuple[dict[str, bytes], dict[str, Any]]:
+def _with_pipeline(settings: TokenizerSettings, path: Path, config: TokenizerConfig) -> TokenizerSettings:
     """As in transformers 5, the file's post-processor adds BOS and EOS, whatever `add_bos_token` says."""
-    model = read_tokenizer_json(path)
-    with library_errors(f"{path} cannot be used with the tokenizer settings beside it"):
-        model.no_padding()
-        model.no_truncation()
-        if getattr(model.model, "dropout", None):
-            model.model.dropout = None
-        if config.llama_class and "ByteFallback" in repr(model.decoder):
-            model.normalizer = None
-            model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=config.prefix_space, split=False)
-            strip = [] if config.prefix_space == "never" else [decoders.Strip(" ", left=1)]
-            model.decoder = decoders.Sequence(
-                [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-            )
-        tokens = config.tokens_over(model.get_added_tokens_decoder())
-        model.add_tokens([token for _, token in tokens])
-        model.encode("")  # a post-processor may name a token that it does not define
-        return {JSON_FILE: model.to_str().encode()}, {"special_tokens": config.special_tokens}
+    own = {}
+    if path.name == JSON_FILE:
+        model = read_tokenizer_json(path)
+        with library_errors(f"The added tokens of {path} cannot be read"):
+            own = model.get_added_tokens_decoder()
+    elif config.pipeline != "bert":
+        raise LlmcError(f"The checkpoint's tokenizer is a {path.name}, which llmc reads only for BERT. {_CONVERT}")
+    stored = {token.content: _fields(token) for token in own.values()}
+    wanted = [_fields(token) for _, token in config.tokens_over(own)]
+    return replace(
+        settings,
+        word_pieces=path.name == WORD_PIECE_FILE,
+        added_tokens=[token for token in wanted if token != stored.get(token["content"])],
+        pipeline=config.pipeline,
+        pipeline_options=config.pipeline_options,
+    )
 
 
-def _from_sentencepiece(path: Path, config: TokenizerConfig) -> tuple[dict[str, bytes], dict[str, Any]]:
+def _fields(token: AddedToken) -> dict[str, Any]:
+    return {name: getattr(token, name) for name in ("content", *TOKEN_FLAGS)}
+
+
+def _with_sentencepiece(settings: TokenizerSettings, path: Path, config: TokenizerConfig) -> TokenizerSettings:
     model = read_sentencepiece(path)
     with library_errors(f"{path} cannot be used with the tokenizer settings beside it"):
         pieces = model.id_to_piece(list(range(len(model))))
@@ -116,7 +138,6 @@ def _from_sentencepiece(path: Path, config: TokenizerConfig) -> tuple[dict[str, 
             "prefix_ids": bos if config.add_bos else [],
             "suffix_ids": eos if config.add_eos else [],
             "prefix_space": config.prefix_space if prefixes else "never",
-            "reuse_space": config.llama_class or config.prefix_space == "first",
+            "reuse_space": config.pipeline == "llama" or config.prefix_space == "first",
         }
-        files = {SENTENCEPIECE_FILE: model.serialized_model_proto()}
-        return files, {"special_tokens": special, "sentencepiece": options}
+        return replace(settings, special_tokens=special, sentencepiece=options)

@@ -9,10 +9,34 @@ from tokenizers import AddedToken
 from llmc.base.errors import LlmcError, brief, warn
 from llmc.base.files import read_json, read_text
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+TEMPLATE_FOLDER = "additional_chat_templates"
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_ROBERTA_TOKENS = _LLAMA_TOKENS | {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>"}
+_CLASS_TOKENS = {
+    "bert": {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    "roberta": _ROBERTA_TOKENS | {"mask_token": "<mask>"},
+    "xlm-roberta": _ROBERTA_TOKENS | {"mask_token": "<mask>"},
+}
+# The classes of transformers that put steps of their own over the file's, with the pipeline that does the same.
+_PIPELINES = {
+    "LlamaTokenizer": "llama",
+    "BertTokenizer": "bert",
+    "DistilBertTokenizer": "bert",
+    "RobertaTokenizer": "roberta",
+    "XLMRobertaTokenizer": "xlm-roberta",
+}
+_DEFAULT_CLASSES = {
+    "bert": "BertTokenizer",
+    "distilbert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+}
 # transformers loads these model types with a class of its own choice, whatever `tokenizer_class` says.
-_OWN_CLASS_MODEL_TYPES = ("internlm2", "mistral", "persimmon", "qwen2")
+_OWN_CLASS_MODEL_TYPES = (
+    *("granite", "granitemoe", "internlm2", "mistral", "mixtral"),
+    *("modernbert", "olmo2", "persimmon", "phi3", "qwen2"),
+)
 
 
 @dataclass(frozen=True)
@@ -20,11 +44,15 @@ class TokenizerConfig:
     named: dict[str, AddedToken]  # by role: bos_token, eos_token and so on
     unnamed: list[AddedToken]  # special tokens with neither a role nor an id
     added: dict[int, AddedToken]
-    chat_template: str | None
-    llama_class: bool  # transformers' LlamaTokenizer, which puts its own handling of spaces over the file's
+    chat_templates: dict[str, str]
+    response_template: dict[str, Any] | None
+    pipeline: str | None
+    pipeline_options: dict[str, Any]
     prefix_space: str
     add_bos: bool
     add_eos: bool
+    token_types: bool
+    truncates_start: bool
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -42,20 +70,25 @@ class TokenizerConfig:
         return list(tokens.values())
 
 
-def read_tokenizer_config(source: Path) -> TokenizerConfig:
+def read_tokenizer_config(source: Path, model_folder: Path | None = None) -> TokenizerConfig:
+    """`model_folder` holds the model's config.json, if `source` does not."""
     config = _optional_json(source / "tokenizer_config.json")
-    class_name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    model = _optional_json((model_folder or source) / "config.json")
+    model_type = str(model.get("model_type"))
+    class_name = config.get("tokenizer_class") or model.get("tokenizer_class") or _DEFAULT_CLASSES.get(model_type)
+    class_name = str(class_name).removesuffix("Fast")
+    pipeline = None if model_type in _OWN_CLASS_MODEL_TYPES else _PIPELINES.get(class_name)
     # Mistral's own format has no settings, and InternLM's class is checkpoint code. Both start with BOS.
     add_bos = config.get("add_bos_token", not config or class_name.startswith("InternLM"))
-    llama_class = (
-        class_name == "LlamaTokenizer"
-        and _optional_json(source / "config.json").get("model_type") not in _OWN_CLASS_MODEL_TYPES
-    )
     if "added_tokens_decoder" not in config:  # it replaced the two older files
         config |= _optional_json(source / "special_tokens_map.json")
-    if llama_class and not (source / "tokenizer.json").exists():
+    if pipeline == "llama" and not (source / "tokenizer.json").exists():
         config = _LLAMA_TOKENS | config
-    prefix_space = "always" if config.get("legacy", not llama_class) else "first"
+    config = _CLASS_TOKENS.get(str(pipeline), {}) | config
+    prefix_space = "always" if config.get("legacy", pipeline != "llama") else "first"
+    if pipeline == "llama" and config.get("add_prefix_space") is False:
+        prefix_space = "never"
+    inputs = _field(config, "model_input_names", list)
 
     extra = config.get("extra_special_tokens") or {}
     roles = {key: value for key, value in config.items() if key.endswith("_token")}
@@ -67,12 +100,37 @@ def read_tokenizer_config(source: Path) -> TokenizerConfig:
         named=named,
         unnamed=unnamed,
         added=_added_tokens(source, config, {token.content for token in (*named.values(), *unnamed)}),
-        chat_template=_chat_template(source, config),
-        llama_class=llama_class,
-        prefix_space="never" if llama_class and config.get("add_prefix_space") is False else prefix_space,
+        chat_templates=_chat_templates(source, config),
+        response_template=_field(config, "response_template", dict) or None,
+        pipeline=pipeline,
+        pipeline_options=_pipeline_options(pipeline, config, named, prefix_space),
+        prefix_space=prefix_space,
         add_bos=bool(add_bos),
         add_eos=bool(config.get("add_eos_token")),
+        token_types="token_type_ids" in inputs if inputs else class_name == "BertTokenizer",
+        truncates_start=config.get("truncation_side") == "left",
     )
+
+
+def _pipeline_options(
+    pipeline: str | None, config: dict[str, Any], named: dict[str, AddedToken], prefix_space: str
+) -> dict[str, Any]:
+    if pipeline is None:
+        return {}
+    if pipeline == "llama":
+        return {"prefix_space": prefix_space}
+    roles = ("bos_token", "eos_token") if pipeline == "xlm-roberta" else ("cls_token", "sep_token")
+    if not named.keys() >= set(roles):
+        raise LlmcError(f"The tokenizer's settings must name its {' and '.join(roles)}.")
+    frame = {"first": named[roles[0]].content, "last": named[roles[1]].content}
+    if pipeline != "bert":
+        return {**frame, "prefix_space": bool(config.get("add_prefix_space", pipeline == "xlm-roberta"))}
+    return {
+        **frame,
+        "lower": bool(config.get("do_lower_case", True)),
+        "chinese": bool(config.get("tokenize_chinese_chars", True)),
+        "strip_accents": config.get("strip_accents"),
+    }
 
 
 def _added_tokens(source: Path, config: dict[str, Any], special: set[str]) -> dict[int, AddedToken]:
@@ -92,25 +150,30 @@ def _token(value: object, special: bool = True) -> AddedToken:
     content = fields.get("content")
     if not isinstance(content, str) or not content or content.encode(errors="ignore").decode() != content:
         raise LlmcError(f"The tokenizer's settings list {brief(value)}, which is not a token.")
-    flags = {flag: bool(fields[flag]) for flag in _TOKEN_FLAGS if flag in fields}
+    flags = {flag: bool(fields[flag]) for flag in TOKEN_FLAGS if flag in fields}
     return AddedToken(content, **flags | {"special": special or flags.get("special", False)})
 
 
-def _chat_template(source: Path, config: dict[str, Any]) -> str | None:
+def _chat_templates(source: Path, config: dict[str, Any]) -> dict[str, str]:
     try:
+        paths = {path.stem: path for path in sorted(source.glob(f"{TEMPLATE_FOLDER}/*.jinja"))}
         if (source / "chat_template.jinja").exists():
-            return read_text(source / "chat_template.jinja")
+            paths["default"] = source / "chat_template.jinja"
+        if paths:
+            return {name: read_text(path) for name, path in paths.items()}
         # chat_template.json belongs to a processor, so the tokenizer's own template comes first.
         found = config.get("chat_template") or _optional_json(source / "chat_template.json").get("chat_template")
-        if isinstance(found, list):
-            found = {str(item.get("name")): item.get("template") for item in found if isinstance(item, dict)}
-        template = found.get("default", found) if isinstance(found, dict) else found
-        if template is None or isinstance(template, str):
-            return template
-        raise LlmcError(f'The chat template is {brief(found)}, not text or a list with one named "default".')
+        if not found:
+            return {}
+        if isinstance(found, list) and all(isinstance(item, dict) for item in found):
+            found = {str(item.get("name")): item.get("template") for item in found}
+        templates = found if isinstance(found, dict) else {"default": found}
+        if all(isinstance(template, str) for template in templates.values()):
+            return templates
+        raise LlmcError(f"The chat template is {brief(found)}, not text or a list of named templates.")
     except LlmcError as error:
         warn(f"{error} The engine will take text, but no chat messages.")
-        return None
+        return {}
 
 
 def _field(config: dict[str, Any], key: str, kind: type) -> Any:

@@ -1,28 +1,106 @@
 """Chat messages, checked and rendered with the model's template."""
 
 import json
-from functools import cached_property
+from collections.abc import Mapping
+from datetime import datetime
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from llmc.base.errors import LlmcError, brief
+from llmc.base.errors import LlmcError, brief, some
+from llmc.text.options import PLAIN, TextOptions
 
 if TYPE_CHECKING:
-    from llmc.text.template_sandbox import BoundedTemplate
+    from jinja2 import Template
 
+MAX_MESSAGES = 20_000
+MAX_CHARACTERS = 1 << 24  # of any prompt; a chat is measured as JSON
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_MARK = "LLMC0MARK"  # shows where a template puts a text
+_MEDIA = ("image", "audio", "video", "file", "input_")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+Message = dict[str, Any]
 
 
-class ChatTemplate:
-    """Compiled at first use, so that a broken template costs an engine only its chats."""
+class ChatTemplates:
+    """A model's templates by name. Each is compiled at first use, so a broken one costs only its chats."""
 
-    def __init__(self, source: str | None, special_tokens: dict[str, str]):
-        self._source = source
-        self._variables = {**special_tokens, "tools": None, "documents": None}
+    def __init__(self, sources: Mapping[str, str], special_tokens: dict[str, str]):
+        self.sources = sources
+        self._special_tokens = special_tokens
+        self._compiled: dict[str, Template] = {}
 
-    def render(self, messages: object, add_generation_prompt: bool) -> str:
-        turn = {"messages": _plain_messages(messages), "add_generation_prompt": add_generation_prompt}
+    def render(
+        self,
+        messages: object,
+        add_generation_prompt: bool,
+        options: TextOptions = PLAIN,
+        max_characters: int = MAX_CHARACTERS,
+        now: datetime | None = None,
+    ) -> str:
+        chat = _plain_messages(messages, max_characters)
+        variables = {
+            **self._special_tokens,
+            "tools": _plain(options.tools),
+            "documents": None,
+            "strftime_now": (now or datetime.now()).strftime,
+            "add_generation_prompt": add_generation_prompt and not options.continue_final_message,
+            **_plain(options.chat_template_kwargs or {}),
+        }
+        name = self._choose(variables.pop("chat_template", None), options.tools is not None)
+        self._join_unread_parts(name, chat, variables)
+        if not options.continue_final_message:
+            return self._run(name, chat, variables)
+        _mark_end(chat[-1])
+        text, found, rest = self._run(name, chat, variables).rpartition(_MARK)
+        if not found:
+            raise LlmcError("`continue_final_message` is set, but the chat template leaves that message out.")
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims a message's end
+
+    def _choose(self, asked: object, has_tools: bool) -> str:
+        if not self.sources:
+            raise LlmcError(
+                "This model has no chat template. Pass the prompt as text, or put a chat_template.jinja "
+                "in the checkpoint and build again."
+            )
+        name = asked or ("tool_use" if has_tools and "tool_use" in self.sources else "default")
+        if not isinstance(name, str) or name not in self.sources:
+            raise LlmcError(
+                f"`chat_template_kwargs` must give as `chat_template` one of the model's chat templates "
+                f"({some(sorted(self.sources))}). It has none named {brief(name)}."
+            )
+        return name
+
+    def _join_unread_parts(self, name: str, chat: list[Message], variables: dict[str, Any]) -> None:
+        """Where the template does not read a list of parts, the message gets their text as one string."""
+        marks = {i: f"{_MARK}{i}X" for i, message in enumerate(chat) if _has_parts(message)}
+        if not marks:
+            return
+        trial = [
+            message | {"content": [{"type": "text", "text": marks[i]}]} if i in marks else message
+            for i, message in enumerate(chat)
+        ]
         try:
-            return self._template.render(self._variables | turn)
+            pieces = self._run(name, trial, variables).split(_MARK)
+        except LlmcError:
+            pieces = []
+        # A mark in quotes shows that the list was printed as Python or as JSON.
+        read = {
+            _MARK + piece[: piece.find("X") + 1]
+            for before, piece in pairwise(pieces)
+            if not before.endswith(("'text': '", '"text": "'))
+        }
+        for i, mark in marks.items():
+            if mark not in read:
+                chat[i]["content"] = "\n".join(part["text"] for part in chat[i]["content"])
+
+    def _run(self, name: str, chat: list[Message], variables: dict[str, Any]) -> str:
+        from llmc.text.template_sandbox import compile_template, render_template
+
+        try:
+            if name not in self._compiled:
+                self._compiled[name] = compile_template(self.sources[name])
+            return render_template(self._compiled[name], variables | {"messages": chat})
         except LlmcError:
             raise
         except Exception as error:  # a template is a program, and can raise anything
@@ -32,30 +110,63 @@ class ChatTemplate:
                 "Check that the messages have the form it expects, or pass the prompt as text."
             ) from None
 
-    @cached_property
-    def _template(self) -> "BoundedTemplate":
-        if not self._source:
-            raise LlmcError(
-                "This model has no chat template. Pass the prompt as text, or put a chat_template.jinja "
-                "in the checkpoint and build again."
-            )
-        from llmc.text.template_sandbox import BoundedTemplate
 
-        return BoundedTemplate(self._source)
-
-
-def _plain_messages(messages: object) -> list[dict[str, Any]]:
+def _plain(value: object) -> Any:
     """A copy made of JSON's types alone, so that a template reaches no method of the caller's objects."""
+    return json.loads(json.dumps(value))
+
+
+def _plain_messages(messages: object, max_characters: int) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise LlmcError(f"A chat is a list of one or more messages like {_EXAMPLE}, not {brief(messages)}.")
+    if len(messages) > MAX_MESSAGES:
+        raise LlmcError(f"The chat is too long: it has {len(messages)} messages, over the limit of {MAX_MESSAGES}.")
     try:
-        plain = json.loads(json.dumps(messages))
+        text = json.dumps(messages, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise LlmcError(f"Chat messages may hold only what JSON can: {error}.") from None
-    for index, message in enumerate(plain):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise LlmcError(f'Message {index} needs a "role", as in {_EXAMPLE}, but is {brief(message)}.')
-        content = message.get("content")
-        if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
-            raise LlmcError(f'Message {index} needs text as its "content", not {brief(content)}.')
-    return [{key: value for key, value in message.items() if value is not None} for message in plain]
+    if len(text) > max_characters:
+        raise LlmcError(f"The chat is too long: it has {len(text)} characters, over the limit of {max_characters}.")
+    return [_checked_message(index, message) for index, message in enumerate(json.loads(text))]
+
+
+def _checked_message(index: int, given: object) -> Message:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise LlmcError(f'Message {index} needs a "role", as in {_EXAMPLE}, but is {brief(given)}.')
+    message = {key: value for key, value in given.items() if value is not None}
+    content = message.get("content")
+    is_result = message["role"] in ("tool", "ipython") and content is not None  # any JSON value
+    is_call = content is None and message.get("tool_calls")
+    if not (isinstance(content, str | list) or is_result or is_call):
+        raise LlmcError(f'Message {index} needs text as its "content", not {brief(content)}.')
+    for part in message["content"] if _has_parts(message) else ():
+        if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+            raise LlmcError(
+                f"Message {index} has the part {brief(part)}, and llmc takes only text: "
+                '{"type": "text", "text": "..."}.'
+            )
+    # Templates differ in the name that they read reasoning by.
+    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
+        return {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    return message
+
+
+def _has_parts(message: Message) -> bool:
+    """A tool's result may also be a list of plain data."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return False
+    if message["role"] not in ("tool", "ipython"):
+        return True
+    kinds = (str(part.get("type")) for part in content if isinstance(part, dict))
+    return any(kind == "text" or kind.startswith(_MEDIA) for kind in kinds)
+
+
+def _mark_end(message: Message) -> None:
+    content = message.get("content")
+    if isinstance(content, str):
+        message["content"] += _MARK + " "
+    elif content and _has_parts(message):
+        content[-1]["text"] += _MARK + " "
+    else:
+        raise LlmcError("`continue_final_message` is set, but the last message has no text to continue.")

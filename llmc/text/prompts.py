@@ -1,22 +1,25 @@
 """Checks a prompt of any kind and turns it into tokens."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from llmc.base.errors import LlmcError, brief
+from llmc.base.errors import LlmcError, brief, errors_about
+from llmc.format.embedding import TextRules
 from llmc.format.manifest import Manifest
+from llmc.text.chat import MAX_CHARACTERS, Message
+from llmc.text.excerpts import character_limit, cut_pair, excerpt
+from llmc.text.options import PLAIN, TextOptions
+from llmc.text.rules import as_chat, chat_ending, instruction_length, instruction_of, lowered
+from llmc.text.tokenizer import Tokenizer, check_text, load_tokenizer
 from llmc.weights.recipes import Array
 
-if TYPE_CHECKING:
-    from llmc.text.tokenizer import Tokenizer
-
-MAX_CHARACTERS = 1 << 24
+_NO_RULES = TextRules()
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,39 @@ class Prompt:
     tokens: list[int]
     embeds: Array | None = None
     is_chat: bool = False
+    token_types: list[int] | None = None  # None is all zeros
+    unpooled: int = 0  # leading tokens that pooling leaves out
+    chat_text: str = ""  # as the template wrote it
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What holds for all prompts of one call."""
+
+    head: str
+    truncate: bool
+    new_tokens: int
+    options: TextOptions
+    rules: TextRules
+    instruction: str
+    unpooled: int
+
+
+@dataclass(frozen=True)
+class _Text:
+    """A text or a pair as the tokenizer gets it, and the chat that it was rendered from."""
+
+    parts: list[str]
+    chat: list[Message] | None
 
 
 def as_list(prompts: Any) -> list[Any]:
     """A list of prompts from either that or one prompt."""
+    if isinstance(prompts, np.ndarray) and prompts.dtype.kind in "OUT":  # strings; rows of two are pairs
+        prompts = [*map(tuple, prompts.tolist())] if prompts.ndim == 2 else prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
-    if hasattr(prompts, "ndim") and getattr(prompts.dtype, "kind", "") not in tuple("OUT"):  # numbers, not strings
+    if hasattr(prompts, "ndim") and getattr(prompts.dtype, "kind", "") not in tuple("OUT"):  # numbers
         is_float = "float" in str(prompts.dtype)
         return list(prompts) if prompts.ndim > 1 + is_float else [prompts]
     items = list(prompts)
@@ -41,53 +70,175 @@ def as_list(prompts: Any) -> list[Any]:
 
 class PromptReader:
     def __init__(self, folder: Path, manifest: Manifest, pool_tokens: int) -> None:
-        self._manifest, self._pool_tokens = manifest, pool_tokens
+        self.manifest, self._pool_tokens = manifest, pool_tokens
         self.max_length = min(manifest.max_seq_len, pool_tokens)
-        self.tokenizer: Tokenizer | None = None
-        if manifest.no_text is None:
-            from llmc.text.tokenizer import load_tokenizer
+        self.tokenizer = load_tokenizer(folder) if manifest.no_text is None else None
 
-            self.tokenizer = load_tokenizer(folder)
-
-    def need_tokenizer(self, purpose: str) -> "Tokenizer":
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise LlmcError(
-                f"This engine has no tokenizer, so it takes no {purpose}; give token ids. {self._manifest.no_text}"
+                f"This engine has no tokenizer, so it takes no {purpose}; give token ids. {self.manifest.no_text}"
             )
         return self.tokenizer
 
-    def read(self, given: Any, head: str, truncate: bool = False, new_tokens: int = 0) -> Prompt:
+    def read(
+        self,
+        given: Any,
+        head: str,
+        truncate: bool = False,
+        new_tokens: int = 0,
+        options: TextOptions = PLAIN,
+        prompt_name: str | None = None,
+    ) -> Prompt:
+        """`given` is a text, a pair, a chat, token ids, input embeddings, or what an earlier call returned."""
+        if isinstance(given, Prompt):
+            return given
+        reading = self._reading(head, truncate, new_tokens, options, prompt_name)
+        return self._finish(self._prepare(given, reading), reading, None)
+
+    def read_many(
+        self, prompts: Sequence[Any], head: str, truncate: bool = False, prompt_name: str | None = None
+    ) -> list[Prompt]:
+        """Like `read` for each, with the plain texts tokenised in one call, on all cores."""
+        reading = self._reading(head, truncate, 0, PLAIN, prompt_name)
+        prepared = []
+        for index, given in enumerate(prompts):
+            with errors_about(f"Prompt {index}"):
+                prepared.append(self._prepare(given, reading))
+        texts = {
+            index: text.parts[0]
+            for index, text in enumerate(prepared)
+            if isinstance(text, _Text) and len(text.parts) == 1 and text.chat is None
+        }
+        encoded = self.need_tokenizer("text").encode_many([*texts.values()]) if texts else []
+        ids = dict(zip(texts, encoded, strict=True))
+        results = []
+        for index, item in enumerate(prepared):
+            with errors_about(f"Prompt {index}"):
+                results.append(self._finish(item, reading, ids.get(index)))
+        return results
+
+    def score_position(self, prompt: Prompt) -> int:
+        """Where the classifier reads. Given embeddings have no ids to look for, and are read at their end."""
+        classifier, last = self.manifest.classifier, len(prompt.tokens) - 1
+        if classifier and classifier.read_at == "first":
+            return 0
+        if classifier is None or classifier.read_at == "last" or prompt.embeds is not None:
+            return last
+        wanted = classifier.read_at == "last_marker"
+        places = (i for i in range(last, -1, -1) if (prompt.tokens[i] in classifier.markers) == wanted)
+        found = next(places, None)
+        if found is None and wanted:
+            raise LlmcError(f"The prompt has no EOS token (id {classifier.append}), where scores are read. Append it.")
+        return found or 0
+
+    def _reading(
+        self, head: str, truncate: bool, new_tokens: int, options: TextOptions, prompt_name: str | None
+    ) -> _Reading:
+        rules = self.manifest.text_rules if head == self.manifest.text_rules.head else _NO_RULES
+        instruction, unpooled = instruction_of(rules, prompt_name), 0
+        if instruction and self.tokenizer and not (rules.chat_format or self.manifest.embedding.include_prompt):
+            unpooled = instruction_length(self.tokenizer, rules, instruction)
+        if rules.chat_options:
+            options = TextOptions(chat_template_kwargs=rules.chat_options)
+        return _Reading(head, truncate, new_tokens, options, rules, instruction, unpooled)
+
+    def _prepare(self, given: Any, reading: _Reading) -> _Text | Prompt:
+        if isinstance(given, np.ndarray) and given.dtype.kind in "OUT":
+            given = given.tolist()
         is_chat = isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
-        is_text = is_chat or isinstance(given, str)
-        prompt = Prompt(self._encode(given, head), is_chat=is_chat) if is_text else self._from_array(given)
+        is_pair = isinstance(given, tuple) and len(given) == 2 and all(isinstance(text, str) for text in given)
+        if reading.head == "generate" and not is_chat:
+            for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+                if getattr(reading.options, name):
+                    raise LlmcError(f"`{name}` needs a chat, but the prompt is not a list of messages.")
+        if not (is_chat or isinstance(given, str) or (is_pair and reading.head != "generate")):
+            return self._from_array(given)
+        tokenizer, rules, context = self.need_tokenizer("text"), reading.rules, self.manifest.max_seq_len
+        limit = min(context, rules.max_tokens or context)
+        may_cut = reading.truncate or limit == rules.max_tokens
+        chat = None
+        if is_chat or rules.chat_format:
+            chat = as_chat(rules, given, reading.instruction if rules.chat_format else "")
+            most = MAX_CHARACTERS if may_cut else min(MAX_CHARACTERS, character_limit(limit))
+            parts = [tokenizer.chat.render(chat, reading.head in ("generate", "logits"), reading.options, most)]
+        else:
+            parts = [reading.instruction + given[0], str(given[1])] if is_pair else [reading.instruction + given]
+        keep_end = reading.head == "generate" or self._cuts_start(reading, is_pair)
+        for index, text in enumerate(parts):
+            if len(text) > MAX_CHARACTERS:
+                raise LlmcError(
+                    f"The prompt is too long: it has {len(text)} characters, over the limit of {MAX_CHARACTERS}."
+                )
+            part = excerpt(tokenizer, text, limit, keep_end)
+            if len(part) < len(text) and not may_cut:
+                self._refuse_length(f"{len(text)} characters", fits_context=False)
+            parts[index] = check_text(lowered(tokenizer, part) if rules.lower_case else part)
+        return _Text(parts, chat)
+
+    def _cuts_start(self, reading: _Reading, is_pair: bool) -> bool:
+        """The tokenizer's own side counts where the cut is the tokenizer's own."""
+        is_own = is_pair or reading.rules.max_tokens is not None
+        return is_own and self.need_tokenizer("text").settings.truncates_start
+
+    def _finish(self, item: _Text | Prompt, reading: _Reading, ids: list[int] | None) -> Prompt:
+        is_text, head = isinstance(item, _Text), reading.head
+        prompt = self._encode(item, reading, ids) if isinstance(item, _Text) else item
         if not prompt.tokens:
             raise LlmcError("The prompt is empty.")
-        if truncate:
-            prompt = self._truncated(prompt, head, is_text, new_tokens)
-        classifier, tokens = self._manifest.classifier, prompt.tokens
+        if reading.truncate:
+            prompt = self._truncated(prompt, reading, is_text)
+        classifier, tokens = self.manifest.classifier, prompt.tokens
         if head == "classify" and is_text and classifier and classifier.append is not None:
             present = set(classifier.markers) & set(tokens) or tokens[-1] == classifier.append
             if not present:
-                prompt = Prompt([*tokens, classifier.append])
-                prompt = self._truncated(prompt, head, is_text, new_tokens) if truncate else prompt
-        self._check_length(len(prompt.tokens), self.max_length - (head == "generate"))
-        if prompt.embeds is None and not 0 <= min(prompt.tokens) <= max(prompt.tokens) < self._manifest.vocab_size:
-            stray = next(token for token in prompt.tokens if not 0 <= token < self._manifest.vocab_size)
-            raise LlmcError(f"Token id {stray} is outside the vocabulary of {self._manifest.vocab_size}.")
+                types = prompt.token_types and [*prompt.token_types, prompt.token_types[-1]]
+                prompt = replace(prompt, tokens=[*tokens, classifier.append], token_types=types)
+                prompt = self._truncated(prompt, reading, is_text) if reading.truncate else prompt
+        length, vocabulary = len(prompt.tokens), self.manifest.vocab_size
+        if length > self.max_length - (head == "generate"):
+            reserve = " and one more to generate" if head == "generate" else ""
+            self._refuse_length(f"{length} tokens{reserve}", length <= self.manifest.max_seq_len)
+        if prompt.embeds is None and not 0 <= min(prompt.tokens) <= max(prompt.tokens) < vocabulary:
+            stray = next(token for token in prompt.tokens if not 0 <= token < vocabulary)
+            raise LlmcError(f"Token id {stray} is outside the vocabulary of {vocabulary}.")
         return prompt
 
-    def _truncated(self, prompt: Prompt, head: str, is_text: bool, new_tokens: int) -> Prompt:
+    def _encode(self, text: _Text, reading: _Reading, ids: list[int] | None) -> Prompt:
+        tokenizer, limit = self.need_tokenizer("text"), reading.rules.max_tokens
+        if len(text.parts) == 2:
+            pair = tokenizer.encode_pair(*text.parts)
+            if reading.truncate:
+                limit = min(limit or self.manifest.max_seq_len, self.manifest.max_seq_len)
+            if limit and len(pair.ids) > limit:
+                pair = cut_pair(pair, limit, self._cuts_start(reading, True))
+            types = pair.types if tokenizer.settings.token_types else None
+            return Prompt(pair.ids, token_types=types, unpooled=reading.unpooled)
+        if ids is None:
+            ids = tokenizer.encode(text.parts[0], add_special_tokens=text.chat is None)  # a template writes them
+        if limit and len(ids) > limit:
+            opening, closing = (
+                ([], chat_ending(tokenizer, reading.rules, text.chat)) if text.chat else tokenizer.frame()
+            )
+            first = len(opening) if self._cuts_start(reading, False) else max(0, limit - len(closing))
+            ids = ids[:first] + ids[len(ids) - limit + first :]
+        if text.chat:
+            return Prompt(ids, is_chat=True, chat_text=text.parts[0])
+        return Prompt(ids, unpooled=reading.unpooled)
+
+    def _truncated(self, prompt: Prompt, reading: _Reading, is_text: bool) -> Prompt:
         """Generation keeps a prompt's end, with room for its answer, and other heads its start.
 
         The special tokens round a text stay, as does the one that a classifier reads. The limit is the
         context and never the pool, whose size depends on the machine.
         """
-        tokens, context, classifier = prompt.tokens, self._manifest.max_seq_len, self._manifest.classifier
+        tokens, head = prompt.tokens, reading.head
+        context, classifier = self.manifest.max_seq_len, self.manifest.classifier
         if len(tokens) <= context - (head == "generate"):
             return prompt
         opening, closing = self.need_tokenizer("text").frame() if is_text else ([], [])
         if head == "generate":
-            room = context - min(new_tokens, context // 2)
+            room = context - min(reading.new_tokens, context // 2)
             first = min(len(opening), room - 1) if tokens[: len(opening)] == opening else 0
         else:
             last = len(closing) if closing and tokens[-len(closing) :] == closing else 0
@@ -95,33 +246,21 @@ class PromptReader:
                 last = max(last, 1)
             room, first = context, max(1, context - last)
         kept = [*range(first), *range(len(tokens) - room + first, len(tokens))]
-        return Prompt([tokens[i] for i in kept], None if prompt.embeds is None else prompt.embeds[kept], prompt.is_chat)
-
-    def score_position(self, prompt: Prompt) -> int:
-        """Where the classifier reads. Given embeddings have no ids to look for, and are read at their end."""
-        classifier, last = self._manifest.classifier, len(prompt.tokens) - 1
-        if classifier is None or classifier.read_at == "last" or prompt.embeds is not None:
-            return last
-        wanted = classifier.read_at == "last_marker"
-        found = next((i for i in range(last, -1, -1) if (prompt.tokens[i] in classifier.markers) == wanted), None)
-        if found is None and wanted:
-            raise LlmcError(f"The prompt has no EOS token (id {classifier.append}), where scores are read. Append it.")
-        return found or 0
-
-    def _encode(self, given: Any, head: str) -> list[int]:
-        tokenizer = self.need_tokenizer("text")
-        if not isinstance(given, str):
-            return tokenizer.encode_chat(given, add_generation_prompt=head in ("generate", "logits"))
-        if len(given) > MAX_CHARACTERS:
-            raise LlmcError(f"The prompt has {len(given)} characters, over the limit of {MAX_CHARACTERS}.")
-        return tokenizer.encode(given)
+        return replace(
+            prompt,
+            tokens=[tokens[i] for i in kept],
+            embeds=None if prompt.embeds is None else prompt.embeds[kept],
+            token_types=prompt.token_types and [prompt.token_types[i] for i in kept],
+        )
 
     def _from_array(self, given: Any) -> Prompt:
         if hasattr(given, "detach"):  # a torch tensor
             given = (given.float() if given.is_floating_point() else given).detach().cpu()
             given = given.numpy()
         try:
-            array = np.asarray(given)
+            # An array of a list of strings would give each the room of the longest.
+            has_text = isinstance(given, list | tuple) and str in set(map(type, given))
+            array = np.asarray(None if has_text else given)
         except (ValueError, OverflowError):
             array = np.asarray(None)
         if array.ndim > 1 and len(array) == 1 and (array.ndim == 3 or array.dtype.kind in "iu"):
@@ -130,25 +269,22 @@ class PromptReader:
             return Prompt(array.tolist())
         if array.ndim != 2 or "float" not in array.dtype.name:
             raise LlmcError(
-                "A prompt is a string, a list of token ids, a list of chat messages "
-                f"or a [tokens, hidden] float array, not {brief(given)}."
+                "A prompt is a string, a list of token ids, a list of chat messages, a [tokens, hidden] "
+                f"float array or, except to generate, a tuple of two strings, not {brief(given)}."
             )
-        if array.shape[1] != self._manifest.hidden_size:
-            raise LlmcError(f"Input embeddings must be {self._manifest.hidden_size} wide, not {array.shape[1]}.")
+        if array.shape[1] != self.manifest.hidden_size:
+            raise LlmcError(f"Input embeddings must be {self.manifest.hidden_size} wide, not {array.shape[1]}.")
         with np.errstate(over="ignore"):
             embeds = array.astype(np.float32, order="C")
         if not np.isfinite(embeds).all():
             raise LlmcError("The input embeddings hold NaN or infinity.")
-        return Prompt([-1 - (int.from_bytes(hashlib.sha256(row).digest()[:8]) >> 1) for row in embeds], embeds)
+        hashes = (int.from_bytes(hashlib.sha256(row).digest()[:8]) for row in embeds)
+        return Prompt([-1 - (value >> 1) for value in hashes], embeds)
 
-    def _check_length(self, length: int, room: int) -> None:
-        if length <= room:
-            return
-        if self._pool_tokens < self._manifest.max_seq_len and length <= self._manifest.max_seq_len:
+    def _refuse_length(self, size: str, fits_context: bool) -> NoReturn:
+        context = self.manifest.max_seq_len
+        if fits_context and self._pool_tokens < context:
             limit = f"the cache pool holds {self._pool_tokens}; raise kv_cache_tokens"
         else:
-            limit = (
-                f"the context is {self._manifest.max_seq_len}; build with a larger --max-seq-len, or ask to truncate"
-            )
-        reserve = " and one more to generate" if room < self.max_length else ""
-        raise LlmcError(f"The prompt is too long: it has {length} tokens{reserve}, and {limit}.")
+            limit = f"the context is {context} tokens; build with a larger --max-seq-len, or ask to truncate"
+        raise LlmcError(f"The prompt is too long: it has {size}, and {limit}.")

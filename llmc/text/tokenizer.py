@@ -1,17 +1,41 @@
 """An engine's tokenizer: text and chats to token ids, and token ids back to text."""
 
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llmc.base.errors import LlmcError
 from llmc.base.files import read_json
-from llmc.text.chat import ChatTemplate
-from llmc.text.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary, spell
+from llmc.base.records import from_json
+from llmc.text.chat import ChatTemplates
+from llmc.text.options import PLAIN, TextOptions
+from llmc.text.vocabulary import JsonVocabulary, Pair, SentencePieceVocabulary, Vocabulary, spell
 
 SETTINGS_FILE = "tokenizer_settings.json"
 JSON_FILE = "tokenizer.json"
+WORD_PIECE_FILE = "vocab.txt"
 SENTENCEPIECE_FILE = "tokenizer.model"
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    """The content of SETTINGS_FILE: all that the checkpoint says beside its vocabulary's file."""
+
+    special_tokens: dict[str, str]  # by role: bos_token, eos_token and so on
+    chat_template: str | None
+    named_templates: dict[str, str] = field(default_factory=dict)
+    response_template: dict[str, Any] | None = None
+    sentencepiece: dict[str, Any] | None = None  # the keywords of SentencePieceVocabulary
+    word_pieces: bool = False  # the vocabulary is in WORD_PIECE_FILE
+    added_tokens: list[dict[str, Any]] = field(default_factory=list)
+    pipeline: str | None = None
+    pipeline_options: dict[str, Any] = field(default_factory=dict)
+    token_types: bool = False  # whether the model is told which text of a pair a token is from
+    truncates_start: bool = False
 
 
 class Tokenizer:
@@ -21,27 +45,53 @@ class Tokenizer:
     stream joins to exactly what `decode` gives.
     """
 
-    def __init__(self, vocabulary: Vocabulary, special_tokens: dict[str, str], chat_template: str | None):
+    def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings):
+        self.settings = settings
+        self.added_ids = vocabulary.added_ids
+        self.special_ids = {name: i for name, i in self.added_ids.items() if i in vocabulary.special_ids}
+        default = {"default": settings.chat_template} if settings.chat_template else {}
+        self.chat = ChatTemplates(default | settings.named_templates, settings.special_tokens)
         self._vocabulary = vocabulary
-        self._chat = ChatTemplate(chat_template, special_tokens)
         self._spellings: dict[int, bytes] = {}
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, between the special tokens that the model expects round a prompt."""
-        return self._vocabulary.encode(_checked(text), add_special_tokens=True)
+        return self.encode_many([text], add_special_tokens)[0]
+
+    def encode_many(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return self._vocabulary.encode([check_text(text) for text in texts], add_special_tokens)
+
+    def encode_pair(self, first: str, second: str) -> Pair:
+        return self._vocabulary.encode_pair(check_text(first), check_text(second))
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that `encode` puts before a text, and after it."""
-        specials, framed = self.encode(""), self.encode("a")
+        specials, framed = self.encode_many(["", "a"])
         count = next((i for i, token in enumerate(specials) if framed[i] != token), len(specials))
         return specials[:count], specials[count:]
 
-    def render_chat(self, messages: Sequence[Any], add_generation_prompt: bool = True) -> str:
-        return self._chat.render(messages, add_generation_prompt)
+    def encode_chat(
+        self,
+        messages: Sequence[Any],
+        add_generation_prompt: bool = True,
+        options: TextOptions = PLAIN,
+        now: datetime | None = None,
+    ) -> list[int]:
+        text = self.chat.render(messages, add_generation_prompt, options, now=now)
+        return self.encode(text, add_special_tokens=False)  # the template wrote them
 
-    def encode_chat(self, messages: Sequence[Any], add_generation_prompt: bool = True) -> list[int]:
-        text = self.render_chat(messages, add_generation_prompt)
-        return self._vocabulary.encode(_checked(text), add_special_tokens=False)  # the template wrote them
+    def role_id(self, role: str) -> int | None:
+        """The id of the "eos_token", the "pad_token" and so on."""
+        return self.added_ids.get(self.settings.special_tokens.get(role, ""))
+
+    def split_special(self, text: str) -> list[str]:
+        """Ordinary text at the even places, and the names of special tokens at the odd ones."""
+        return self._special_names.split(text)
+
+    @cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special and unknown ids give none, and invalid bytes give U+FFFD."""
@@ -73,19 +123,23 @@ class Tokenizer:
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer that `export_tokenizer` wrote into an engine folder."""
-    settings = read_json(folder / SETTINGS_FILE)
     try:
-        vocabulary: Vocabulary
-        if options := settings.get("sentencepiece"):
-            vocabulary = SentencePieceVocabulary(folder / SENTENCEPIECE_FILE, **options)
-        else:
-            vocabulary = JsonVocabulary(folder / JSON_FILE)
-        return Tokenizer(vocabulary, settings["special_tokens"], settings["chat_template"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise LlmcError(f"{folder / SETTINGS_FILE} is damaged ({error!r}). Build the engine again.") from None
+        settings = from_json(TokenizerSettings, read_json(folder / SETTINGS_FILE))
+    except TypeError as error:
+        raise LlmcError(f"{folder / SETTINGS_FILE} is damaged: {error}. Build the engine again.") from None
+    name = SENTENCEPIECE_FILE if settings.sentencepiece else WORD_PIECE_FILE if settings.word_pieces else JSON_FILE
+    return open_tokenizer(folder / name, settings)
 
 
-def _checked(text: str) -> str:
+def open_tokenizer(path: Path, settings: TokenizerSettings) -> Tokenizer:
+    if settings.sentencepiece:
+        return Tokenizer(SentencePieceVocabulary(path, **settings.sentencepiece), settings)
+    unk = settings.special_tokens.get("unk_token", "")
+    vocabulary = JsonVocabulary(path, settings.added_tokens, settings.pipeline, settings.pipeline_options, unk)
+    return Tokenizer(vocabulary, settings)
+
+
+def check_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

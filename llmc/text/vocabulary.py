@@ -1,17 +1,19 @@
-"""The two kinds of vocabulary an engine may hold, tokenizer.json and SentencePiece, behind one interface."""
+"""The two kinds of vocabulary an engine may hold, `tokenizers` and SentencePiece, behind one interface."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
-from tokenizers import decoders
+from tokenizers import AddedToken, decoders, models
 
 from llmc.base.errors import LlmcError
 from llmc.base.extras import require
 from llmc.base.files import MAX_TEXT_BYTES, read_start, read_text
+from llmc.text.pipelines import PIPELINES
 
 # Protobuf merges repeated messages, so these bytes after a model clear normalizer_spec.add_dummy_prefix.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
@@ -21,24 +23,57 @@ _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF = {chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
 
 
+@dataclass(frozen=True)
+class Pair:
+    """Two texts as one prompt. Each list has an entry for each token."""
+
+    ids: list[int]
+    types: list[int]
+    sides: list[int | None]  # 0 or 1 for the text that it is from, None for the tokens round them
+
+
 class Vocabulary(Protocol):
+    added_ids: dict[str, int]
     special_ids: set[int]
     decoder: decoders.Decoder | None
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]: ...
+    def encode_pair(self, first: str, second: str) -> Pair: ...
     def piece(self, token_id: int) -> str | None: ...
 
 
 class JsonVocabulary:
-    def __init__(self, path: Path):
-        self._model = read_tokenizer_json(path)
-        self.decoder = self._model.decoder
-        self.special_ids = {i for i, token in self._model.get_added_tokens_decoder().items() if token.special}
+    """A tokenizer.json, or BERT's vocab.txt, with what the checkpoint's settings add to it and change in it."""
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def __init__(
+        self, path: Path, added_tokens: list[dict[str, Any]], pipeline: str | None, options: dict[str, Any], unk: str
+    ):
+        self._model = model = read_word_pieces(path, unk) if path.suffix == ".txt" else read_tokenizer_json(path)
+        with library_errors(f"tokenizers {tokenizers.__version__} cannot use {path.name} with its settings"):
+            model.no_padding()
+            model.no_truncation()
+            if getattr(model.model, "dropout", None):
+                model.model.dropout = None
+            if pipeline:
+                PIPELINES[pipeline](model, **options)
+            model.add_tokens([AddedToken(**token) for token in added_tokens])
+            added = model.get_added_tokens_decoder()
+            self.decoder = model.decoder
+            # A post-processor may name a token that it does not define, and the library may lack a call.
+            model.encode_batch_fast([""])
+            spell("a", self.decoder, first=True)
+        self.added_ids = {token.content: i for i, token in added.items()}
+        self.special_ids = {i for i, token in added.items() if token.special}
+
+    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         with library_errors("The tokenizer cannot encode this text"):
-            # Unlike `encode`, the batch call releases the GIL.
-            return self._model.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            # Unlike `encode`, the batch calls release the GIL.
+            return [one.ids for one in self._model.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def encode_pair(self, first: str, second: str) -> Pair:
+        with library_errors("The tokenizer cannot encode this pair"):
+            (pair,) = self._model.encode_batch_fast([(first, second)])
+            return Pair(pair.ids, pair.type_ids, pair.sequence_ids)
 
     def piece(self, token_id: int) -> str | None:
         return self._model.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
@@ -68,13 +103,27 @@ class SentencePieceVocabulary:
         self._names = {token["id"]: token["content"] for token in added_tokens}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self.added_ids = {token["content"]: token["id"] for token in added_tokens}
         self.special_ids = {token["id"] for token in added_tokens if token["special"]}
         strip = [] if prefix_space == "never" else [decoders.Fuse(), decoders.Strip(" ", left=1)]
         self.decoder: decoders.Decoder | None = decoders.Sequence(
             [decoders.Replace("▁", " "), decoders.ByteFallback(), *strip]
         )
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        before, after = (self._prefix_ids, self._suffix_ids) if add_special_tokens else ([], [])
+        return [before + self._encode(text) + after for text in texts]
+
+    def encode_pair(self, first: str, second: str) -> Pair:
+        pair = Pair([], [], [])
+        for side, ids in enumerate(self.encode([first, second], add_special_tokens=False)):
+            framed = self._prefix_ids + ids + self._suffix_ids
+            pair.ids.extend(framed)
+            pair.types.extend([side] * len(framed))
+            pair.sides.extend([None] * len(self._prefix_ids) + [side] * len(ids) + [None] * len(self._suffix_ids))
+        return pair
+
+    def _encode(self, text: str) -> list[int]:
         parts = self._splitter.split(text)
         tokens = [self._added[name] for name in parts[1::2]]
         ids: list[int] = []
@@ -88,7 +137,7 @@ class SentencePieceVocabulary:
             ids += (self._prefixing_model if wanted and not present else self._model).encode(stretch)
             if after:
                 ids.append(after["id"])
-        return self._prefix_ids + ids + self._suffix_ids if add_special_tokens else ids
+        return ids
 
     def piece(self, token_id: int) -> str | None:
         if token_id in self._names:
@@ -115,6 +164,13 @@ def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
     text = read_text(path)
     with library_errors(f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read"):
         return tokenizers.Tokenizer.from_str(text)
+
+
+def read_word_pieces(path: Path, unk: str) -> tokenizers.Tokenizer:
+    pieces = {piece: i for i, piece in enumerate(read_text(path).removesuffix("\n").split("\n"))}
+    if unk not in pieces:
+        raise LlmcError(f"{path} is not a WordPiece vocabulary: none of its lines is {unk}.")
+    return tokenizers.Tokenizer(models.WordPiece(pieces, unk_token=unk))
 
 
 def read_sentencepiece(path: Path, dummy_prefix: bool = True) -> Any:

@@ -4,13 +4,15 @@ import subprocess
 import sys
 from fnmatch import fnmatch
 from importlib import import_module
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer
 from transformers.utils import sentencepiece_model_pb2_new
 
-from llmc.base.errors import LlmcError
+from llmc.base.errors import LlmcError, LlmcWarning
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
 from llmc.text.tokenizer import load_tokenizer
 from tests.support.tokenizers import (
@@ -23,6 +25,7 @@ from tests.support.tokenizers import (
     smollm2_folder,
     write_json,
     write_tokenizer,
+    write_word_pieces,
 )
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -43,6 +46,53 @@ def assert_like_transformers(source, out, texts=TEXTS):
         assert ours.encode(text) == ids, text
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+
+
+def assert_encodes_like_transformers(source, out):
+    ours, theirs = exported(source, out), AutoTokenizer.from_pretrained(source)
+    texts = [*TEXTS, "The CAFÉ [MASK] <mask> ﬁn.\u00a0 x\x00y ", "a" * 101]
+    assert ours.encode_many(texts) == theirs(texts).input_ids
+    for first, second in zip(texts, texts[::-1], strict=True):
+        pair, expected = ours.encode_pair(first, second), theirs([(first, second)])
+        assert [pair.ids] == expected.input_ids
+        assert ([pair.types] if ours.settings.token_types else None) == expected.get("token_type_ids")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"do_lower_case": False, "tokenize_chinese_chars": False},
+        {"strip_accents": False, "tokenizer_class": "DistilBertTokenizerFast"},
+    ],
+)
+def test_word_pieces_from_either_file(tmp_path, config):
+    assert_encodes_like_transformers(write_word_pieces(tmp_path / "text", **config), tmp_path / "a")
+    AutoTokenizer.from_pretrained(write_word_pieces(tmp_path / "plain")).save_pretrained(tmp_path / "json")
+    write_json(tmp_path / "json/tokenizer_config.json", config)  # it counts, and not the file's normaliser
+    write_json(tmp_path / "json/config.json", {"model_type": "bert"})
+    assert_encodes_like_transformers(tmp_path / "json", tmp_path / "b")
+
+
+@pytest.mark.parametrize("config", [{}, {"add_prefix_space": True}])
+def test_roberta(tmp_path, config):
+    source = write_tokenizer(tmp_path / "source", tokenizer_class="RobertaTokenizer", **config)
+    assert_encodes_like_transformers(source, tmp_path / "out")
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    "name",
+    [
+        "FacebookAI/xlm-roberta-base",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ],
+)
+def test_published_encoders(tmp_path, name):
+    source = snapshot_download(name, allow_patterns=[*TOKENIZER_PATTERNS, "config.json"])
+    assert_encodes_like_transformers(Path(source), tmp_path)
 
 
 def test_smollm2(tmp_path):
@@ -73,7 +123,7 @@ def test_settings_act_as_in_transformers(tmp_path, kind, config):
     assert_like_transformers(write_tokenizer(tmp_path / "source", kind, **config), tmp_path / "out")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "persimmon"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "persimmon", "phi3", "granite", "olmo2"])
 def test_model_type_may_overrule_the_class(tmp_path, model_type):
     source = write_tokenizer(tmp_path / "source", "byte-fallback", **LLAMA)
     write_json(source / "config.json", {"model_type": model_type})
@@ -135,12 +185,14 @@ def test_saved_padding_truncation_and_encoding_do_not_count(tmp_path, encoding):
     model.enable_truncation(2)
     (tmp_path / "tokenizer.json").write_text(model.to_str(pretty=True), encoding, newline="\r\n")
     assert exported(tmp_path, tmp_path / "out").encode("the quick brown fox") == expected
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (tmp_path / "tokenizer.json").read_bytes()
 
 
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({}, "has no tokenizer.json"),
+        ({"vocab.txt": b"a"}, "only for BERT"),
+        ({"tokenizer.json": b"{}", "tokenizer.model": b""}, "is not a tokenizer"),
         ({"tekken.json": b"{}"}, "is a tekken.json"),
         ({"vocab.json": b"{}"}, "save_pretrained"),
         ({"tokenizer.json": LFS_POINTER}, "LFS pointer"),
@@ -151,24 +203,31 @@ def test_saved_padding_truncation_and_encoding_do_not_count(tmp_path, encoding):
         ({"tokenizer.json": b"{}", "tokenizer_config.json": b"[]"}, "must hold a JSON object"),
     ],
 )
-def test_unreadable_tokenizer_gives_a_reason_and_no_files(tmp_path, files, cause):
+def test_unreadable_tokenizer_is_an_error_and_leaves_no_files(tmp_path, files, cause):
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     (out := tmp_path / "out").mkdir()
-    assert cause in export_tokenizer(tmp_path, out)
+    with pytest.raises(LlmcError, match=cause):
+        export_tokenizer(tmp_path, out)
     assert not list(out.iterdir())
 
 
-def test_sentencepiece_stands_in_for_an_unreadable_json(tmp_path):
+def test_absent_tokenizer_gives_a_reason(tmp_path):
+    assert "has no tokenizer.json" in export_tokenizer(tmp_path, tmp_path)
+
+
+def test_sentencepiece_stands_in_for_a_json_that_was_not_fetched(tmp_path):
     (write_tokenizer(tmp_path, "bpe") / "tokenizer.json").write_bytes(LFS_POINTER)
     expected = SentencePieceProcessor(model_proto=sentencepiece_model()).encode("hello")
-    assert exported(tmp_path, tmp_path / "out").encode("hello") == expected
+    with pytest.warns(LlmcWarning, match="LFS pointer"):
+        assert exported(tmp_path, tmp_path / "out").encode("hello") == expected
 
 
 def test_missing_extra_is_named(tmp_path, monkeypatch):
     write_tokenizer(tmp_path, "bpe")
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    assert "`sentencepiece` extra" in export_tokenizer(tmp_path, tmp_path)
+    with pytest.raises(LlmcError, match="`sentencepiece` extra"):
+        export_tokenizer(tmp_path, tmp_path)
 
 
 def test_failure_to_write_is_not_hidden(tmp_path):
@@ -186,7 +245,9 @@ def test_mutated_settings_give_a_tokenizer_or_a_reason(tmp_path, kind):
     for case in range(150):
         write_json(path, config | {rng.choice(keys): rng.choice(odd) for _ in range(2)})
         (out := tmp_path / str(case)).mkdir()
-        if export_tokenizer(path.parent, out):
+        try:
+            export_tokenizer(path.parent, out)
+        except LlmcError:
             assert not list(out.iterdir())
             continue
         tokenizer = load_tokenizer(out)

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from llmc.convert.tokenizer import export_tokenizer
+from llmc.format.manifest import read_manifest
+from llmc.text.prompts import PromptReader
 from llmc.text.tokenizer import load_tokenizer
 from tests.support.checkpoints import SMOLLM2
 
@@ -106,6 +109,23 @@ def exported(source: Path, out: Path):
     out.mkdir(exist_ok=True)
     assert export_tokenizer(source, out) is None
     return load_tokenizer(out)
+
+
+def reader_of(source: Path, vocab_size: int = 400, max_seq_len: int = 512, **fields) -> PromptReader:
+    """What an engine with the tokenizer in `source`, and these fields in its manifest, reads prompts with."""
+    exported(source, out := source / "out")
+    manifest = read_manifest(Path(__file__).parents[1] / "fixtures/version-1/cpu")
+    return PromptReader(out, replace(manifest, vocab_size=vocab_size, max_seq_len=max_seq_len, **fields), 1 << 30)
+
+
+def write_word_pieces(folder: Path, **config) -> Path:
+    """BERT's tokenizer in its oldest form, vocab.txt."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "The", "漢", ".", *letters]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.txt").write_text("\n".join([*pieces, *(f"##{letter}" for letter in letters)]) + "\n")
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"} | config)
+    return folder
 
 
 def add_tokenizer(folder: Path) -> int:

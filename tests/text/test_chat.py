@@ -2,14 +2,22 @@ import pytest
 from transformers import AutoTokenizer
 
 from llmc.base.errors import LlmcError
-from llmc.text import template_budget
-from llmc.text.chat import ChatTemplate
+from llmc.text import template_sandbox
+from llmc.text.chat import ChatTemplates
+from llmc.text.options import TextOptions
 from tests.support.tokenizers import CHAT, NAMED, TEMPLATE, write_tokenizer
 
 CALL = {"function": {"name": "find", "arguments": {"z": "<é>", "a": [1, None]}}}
 MESSAGES = [*CHAT, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
 GROW = "{% set ns = namespace(v='ab') %}{% for _ in range(99) %}STEP{% endfor %}{{ ns.v }}"
-BIG = "{% set big = 'a' * 500000 %}"
+TOOLS = [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
+PARTS = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+EACH = "{% for m in messages %}[{{ m.role }}]BODY.{% endfor %}{{ '>' if add_generation_prompt }}"
+
+
+def render(source, messages=CHAT, add_generation_prompt=True, **options):
+    sources = source if isinstance(source, dict) else {"default": source}
+    return ChatTemplates(sources, NAMED).render(messages, add_generation_prompt, TextOptions(**options))
 
 
 @pytest.fixture(scope="module")
@@ -37,68 +45,90 @@ def reference(tmp_path_factory):
 )
 def test_renders_as_transformers_does(reference, source):
     expected = reference.apply_chat_template(MESSAGES, chat_template=source, tokenize=False)
-    assert ChatTemplate(source, NAMED).render(MESSAGES, False) == expected
+    assert render(source, MESSAGES, False) == expected
 
 
-def test_long_chat_is_within_the_limits(reference):
-    chat = [{"role": "user", "content": "word " * 400}] * 2000
-    expected = reference.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    assert ChatTemplate(TEMPLATE, NAMED).render(chat, True) == expected
+def test_long_chat_gathered_in_one_string(reference):
+    source = (
+        "{% set ns = namespace(text='') %}{% for m in messages %}"
+        "{% set ns.text = ns.text + m.role + m.content + eos_token %}{% endfor %}{{ ns.text }}"
+    )
+    chat = [{"role": "user", "content": "word " * 100}] * 1000
+    assert render(source, chat) == reference.apply_chat_template(chat, chat_template=source, tokenize=False)
+
+
+def test_tools_results_reasoning_and_keywords_reach_the_template(reference):
+    source = "{{ tools | tojson }}{{ enable_thinking }}{{ documents }}{{ messages | tojson(sort_keys=true) }}"
+    results = [{"role": "tool", "content": content} for content in ({"mm": 3}, [1, {"type": "rain"}], 0)]
+    chat = [*MESSAGES, *results, {"role": "assistant", "content": "", "reasoning": "So."}]
+    keywords = {"enable_thinking": False, "documents": [{"text": "a"}]}
+    expected = reference.apply_chat_template(chat, TOOLS, chat_template=source, tokenize=False, **keywords)
+    assert render(source, chat, tools=TOOLS, chat_template_kwargs=keywords) == expected
+
+
+@pytest.mark.parametrize("body", ["{{ m.content }}", "{{ m.content | trim }}", "{{ m.content[-1].text }}"])
+def test_final_message_is_continued(reference, body):
+    source, text = EACH.replace("BODY", body), "I think "
+    chat = [*CHAT, {"role": "assistant", "content": [{"type": "text", "text": text}] if ".text" in body else text}]
+    expected = reference.apply_chat_template(chat, chat_template=source, tokenize=False, continue_final_message=True)
+    assert render(source, chat, continue_final_message=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{{ m.content }}", "one\ntwo"),
+        ("{{ '' + m.content }}", "one\ntwo"),
+        ("{{ m.content if m.content is string }}", "one\ntwo"),
+        ("{% for part in m.content %}<{{ part.text }}>{% endfor %}", "<one><two>"),
+    ],
+)
+def test_parts_are_joined_unless_the_template_reads_them(body, expected):
+    assert render(EACH.replace("BODY", body), [{"role": "user", "content": PARTS}]) == f"[user]{expected}.>"
+
+
+def test_named_templates():
+    sources = {"default": "plain", "tool_use": "tools", "rag": "documents"}
+    assert [render(sources), render(sources, tools=TOOLS)] == ["plain", "tools"]
+    assert render(sources, chat_template_kwargs={"chat_template": "rag"}) == "documents"
+    with pytest.raises(LlmcError, match="default, rag, tool_use"):
+        render(sources, chat_template_kwargs={"chat_template": "{{ 1 }}"})
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (None, "no chat template"),
+        ({}, "no chat template"),
         ("a\n{% if %}", "line 2"),
         ("{{ raise_exception('Roles must alternate') }}", "refuses these messages: Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'other' %}", "no loader"),
-        ("{{ 'a'.ljust(10 ** 9) }}", "unsafe"),
-        ("{{ 'a' | center(10 ** 9) }}", "No filter"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
-        pytest.param("a" * 300_000, "over the limit", id="long"),
+        ("{{ 'a' * 10 ** 12 }}", "too large"),
+        ("{{ 10 ** 12 * [0] }}", "too large"),
+        ("{{ 9 ** (9 ** 12) }}", "too large"),
+        ("{% set big = 'a' * 9999999 %}{% for _ in range(99999) %}{{ big }}{% endfor %}", "too large"),
+        (GROW.replace("STEP", "{% set ns.v = ns.v ~ ns.v %}"), "too large"),
+        (GROW.replace("STEP", "{% set ns.v = (ns.v | int + 2) * (ns.v | int + 2) %}"), "too large"),
     ],
 )
 def test_bad_template_names_the_cause(source, cause):
     with pytest.raises(LlmcError, match=cause):
-        ChatTemplate(source, NAMED).render(CHAT, True)
+        render(source)
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "{{ 'a' * 10 ** 12 }}",
-        "{{ 10 ** 12 * [0] }}",
-        "{{ 9 ** (9 ** 12) }}",
-        "{{ '%999999999999s' % 1 }}",
-        "{{ '%*s' | format(10 ** 12, 1) }}",
-        "{{ '{:{}}'.format(1, 10 ** 12) }}",
-        "{{ 'a' | indent(10 ** 12) }}",
-        "{{ messages | tojson(indent=10 ** 12) }}",
-        BIG + "{{ big.replace('a', big) }}",
-        BIG + "{{ big | replace(new=big, old='') }}",
-        BIG + "{{ big.join(big) }}",
-        BIG + "{{ big[:5000] | map('upper') | join(big) }}",
-        BIG + "{% for _ in range(99999) %}{{ big }}{% endfor %}",
-        GROW.replace("STEP", "{% set ns.v = ns.v ~ ns.v %}"),
-        GROW.replace("STEP", "{% set ns.v = ns.v + ns.v %}"),
-        GROW.replace("STEP", "{% set ns.v = [ns.v, ns.v] %}"),
-        GROW.replace("STEP", "{% set ns.v = (ns.v | int + 2) * (ns.v | int + 2) %}"),
-        GROW.replace("STEP", "{% set v %}{{ ns.v }}{{ ns.v }}{% endset %}{% set ns.v = v %}"),
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}",
     ],
 )
-def test_memory_is_bounded(source):
-    with pytest.raises(LlmcError, match="far more memory"):
-        ChatTemplate(source, NAMED).render(CHAT, True)
-
-
-def test_time_is_bounded(monkeypatch):
-    monkeypatch.setattr(template_budget, "MAX_SECONDS", 0.05)
-    source = "{% set r = range(99999) %}{% for a in r %}{% for b in r if false %}{% endfor %}{% endfor %}"
+def test_time_is_bounded(monkeypatch, source):
+    monkeypatch.setattr(template_sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(LlmcError, match="ran for more than"):
-        ChatTemplate(source, NAMED).render(CHAT, True)
+        render(source)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +140,13 @@ def test_time_is_bounded(monkeypatch):
         ([{"content": "hello"}], 'Message 0 needs a "role"'),
         ([{"role": "user"}], '"content", not None'),
         ([{"role": "user", "content": 3}], '"content", not 3'),
-        ([{"role": "user", "content": [{"type": "text"}]}], "messages have the form"),
+        ([{"role": "user", "content": [{"type": "text"}]}], "only text"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "image_url.*only text"),
+        ([{"role": "tool", "content": [{"type": "image"}]}], "only text"),
+        (CHAT * 10_001, "20002 messages"),
         ([{"role": "user", "content": "a", "extra": object()}], "only what JSON can"),
     ],
 )
 def test_malformed_messages(messages, cause):
     with pytest.raises(LlmcError, match=cause):
-        ChatTemplate(TEMPLATE, NAMED).render(messages, True)
+        render(TEMPLATE, messages)

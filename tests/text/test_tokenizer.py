@@ -66,3 +66,11 @@ def test_damaged_settings_are_named(tmp_path):
     write_json(tmp_path / SETTINGS_FILE, {"sentencepiece": [1]})
     with pytest.raises(LlmcError, match=f"{SETTINGS_FILE} is damaged"):
         load_tokenizer(tmp_path)
+
+
+def test_failure_of_the_library_is_not_called_damage(tmp_path, monkeypatch):
+    exported(write_tokenizer(tmp_path), tmp_path / "out")
+    monkeypatch.delattr(tokenizers.Tokenizer, "encode_batch_fast")
+    with pytest.raises(LlmcError, match=f"^tokenizers {tokenizers.__version__} cannot use") as caught:
+        load_tokenizer(tmp_path / "out")
+    assert "damaged" not in str(caught.value)

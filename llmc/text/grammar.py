@@ -1,0 +1,132 @@
+"""Which tokens may come next under a grammar, as bit masks over the model's vocabulary. llguidance decides."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from llmc.base.errors import LlmcError
+from llmc.base.extras import require
+from llmc.text.tokenizer import Tokenizer
+from llmc.text.vocabulary import library_errors
+from llmc.weights.recipes import Array
+
+
+class Matcher:
+    """One sample's place in a grammar. Its errors are its request's own."""
+
+    def __init__(self, matcher: Any, ends: frozenset[int], name: str):
+        self._matcher, self._ends, self._name = matcher, ends, name
+
+    @property
+    def done(self) -> bool:
+        """Whether only an end token can follow."""
+        return bool(self._matcher.is_stopped())
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._ends, self._name)
+
+    def allowed(self, drafts: Sequence[int]) -> int:
+        """How many of `drafts` may follow, in order. An end token is never a draft: nothing follows it."""
+        count = next((i for i, token in enumerate(drafts) if token in self._ends), len(drafts))
+        return int(self._matcher.validate_tokens([*map(int, drafts[:count])])) if count else 0
+
+    def fill(self, bits: Array, drafts: Sequence[int] = ()) -> int:
+        """Row `i` of the int32 `bits` gets the mask after `drafts[:i]`. Returns how many drafts are allowed."""
+        from llguidance.numpy import fill_next_token_bitmask
+
+        count = self.allowed(drafts)
+        for row in range(count + 1):
+            if row:
+                self._matcher.consume_token(int(drafts[row - 1]))
+            fill_next_token_bitmask(self._matcher, bits, row)
+        self._check()
+        if count:
+            self._matcher.rollback(count)
+        bits[count + 1 : len(drafts) + 1] = -1
+        return count
+
+    def consume(self, token: int) -> None:
+        if token not in self._ends or not self._matcher.is_accepting():
+            self._matcher.consume_token(int(token))
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise LlmcError(f"`{self._name}` cannot be enforced: {_reason(self._matcher.get_error())}")
+        if self._matcher.is_stopped() and not self._matcher.is_accepting():
+            raise LlmcError(f"`{self._name}` cannot be enforced: no token of this model can continue the answer.")
+
+
+class Grammars:
+    """Compiles grammars for one model, in the caller's thread. Safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int):
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._lock = threading.Lock()
+        self._tokens = lru_cache(maxsize=4)(self._index_tokens)
+        self._compiled = lru_cache(maxsize=32)(self._compile)
+
+    def start(self, source: str, ends: frozenset[int], name: str) -> Matcher:
+        """A matcher to make copies of. `name` is the parameter that errors speak of."""
+        return self._compiled(source, ends, name)
+
+    def _compile(self, source: str, ends: frozenset[int], name: str) -> Matcher:
+        library = require("llguidance", "serve", f"`{name}`")
+        if not ends:
+            raise LlmcError(f"`{name}` needs a token to end with, and this model has no EOS. Give `stop_token_ids`.")
+        with self._lock:  # so that a burst of first requests indexes the vocabulary once
+            tokens = self._tokens(ends)
+        with library_errors(f"`{name}` cannot be enforced"):
+            matcher = library.LLMatcher(
+                tokens, source, log_level=0, limits=library.LLParserLimits(verbose_errors=False)
+            )
+            matcher.compute_bitmask()  # some limits show only now
+        compiled = Matcher(matcher, ends, name)
+        compiled._check()
+        return compiled
+
+    def _index_tokens(self, ends: frozenset[int]) -> Any:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        spellings = _Spellings(self._tokenizer, self._vocabulary, ends)
+        with library_errors("llguidance cannot use this tokenizer"):
+            return LLTokenizer(TokenizerWrapper(spellings), eos_token=sorted(ends))
+
+
+class _Spellings:
+    """A tokenizer as llguidance wants it. The bytes are those that the answer's text is made of."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, ends: frozenset[int]):
+        self._tokenizer, self.eos_token_id = tokenizer, min(ends)
+        self.special_token_ids = sorted({*ends, *(i for i in tokenizer.special_ids.values() if i < vocabulary)})
+        self.tokens = [tokenizer.token_bytes(i) or b"" for i in range(vocabulary)]
+        for i in self.special_token_ids:
+            self.tokens[i] = tokenizer.token_text(i).encode() or b"<end>"
+        special = set(self.special_token_ids)
+        self._spellings = {i: data for i, data in enumerate(self.tokens) if data and i not in special}
+        self._ids = {data: i for i, data in self._spellings.items()}
+        self._longest = max(map(len, self._ids))
+        self._line = len(tokenizer.encode("\n", add_special_tokens=False))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens for text that the grammar forces, as the model would write it within an answer."""
+        text = data.decode(errors="ignore")
+        for lead, skipped in ("", 0), ("\n", self._line):  # some tokenizers put a space before a text
+            ids = self._tokenizer.encode(lead + text, add_special_tokens=False)[skipped:]
+            if b"".join(self._spellings.get(i, b"\xff") for i in ids) == data:
+                return ids
+        ids = []
+        while data:
+            size = next((n for n in range(min(self._longest, len(data)), 0, -1) if data[:n] in self._ids), 0)
+            if not size:
+                break
+            ids.append(self._ids[data[:size]])
+            data = data[size:]
+        return ids
+
+
+def _reason(error: str) -> str:
+    return " ".join(error.replace("<non-verbose/>", "").split())[:300].rstrip(".") + "."

@@ -1,0 +1,121 @@
+"""What a request may say about its chat and about the form of its answer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from llmc.base.errors import LlmcError, brief
+
+MAX_TOOLS = 512
+MAX_OPTION_CHARACTERS = 1 << 20  # of each option, as JSON
+CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+_TOOL_EXAMPLE = '{"type": "function", "function": {"name": "find", "parameters": {...}}}'
+_KINDS: dict[str, tuple[Any, str]] = {
+    "tools": (list | tuple, f"a list of tools like {_TOOL_EXAMPLE}"),
+    "chat_template_kwargs": (dict, "a mapping of names to values"),
+    "json_schema": (dict | str, "a JSON Schema, as a mapping or as text"),
+    "regex": (str, "a regular expression"),
+    "grammar": (str, "a grammar in Lark or GBNF"),
+    "choices": (list | tuple, "a list of strings"),
+}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any] | None
+    strict: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    parse_response: bool = False  # take reasoning out of the text, also when there are no tools
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choices: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("parallel_tool_calls", "continue_final_message", "parse_response"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(self, name))}.")
+        for name, (kind, description) in _KINDS.items():
+            _check_data(name, getattr(self, name), kind, description)
+        if self.choices is not None and not (self.choices and all(isinstance(c, str) for c in self.choices)):
+            raise LlmcError(f"`choices` must list one or more strings, not {brief(self.choices)}.")
+        given = [f"`{name}`" for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise LlmcError(f"{' and '.join(given)} cannot both hold. Give one of them.")
+        for name in ("messages", "tools", "continue_final_message"):
+            if name in (self.chat_template_kwargs or ()):
+                raise LlmcError(f"`chat_template_kwargs` cannot set `{name}`, which is a parameter of its own.")
+        self.callable_tools()
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the option that constrains the answer's text."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def callable_tools(self) -> list[Tool]:
+        """The tools that `tool_choice` leaves to the model."""
+        tools = [_read_tool(index, tool) for index, tool in enumerate(self.tools or ())]
+        if len(tools) > MAX_TOOLS:
+            raise LlmcError(f"`tools` lists {len(tools)} tools, over the limit of {MAX_TOOLS}.")
+        if len({tool.name for tool in tools}) < len(tools):
+            raise LlmcError("`tools` lists two tools of the same name.")
+        choice = self.tool_choice
+        if not isinstance(choice, str | Mapping):
+            raise LlmcError(f'`tool_choice` must be "auto", "none", "required" or a tool, not {brief(choice)}.')
+        if choice in ("auto", "none"):
+            return tools if choice == "auto" else []
+        if not tools:
+            raise LlmcError(f"`tool_choice` is {brief(choice)}, but there are no `tools`.")
+        if choice == "required":
+            return tools
+        name = choice if isinstance(choice, str) else _function(choice).get("name")
+        if named := [tool for tool in tools if tool.name == name]:
+            return named
+        raise LlmcError(f'`tool_choice` must be "auto", "none", "required" or one of `tools`, not {brief(choice)}.')
+
+
+def _check_data(name: str, value: object, kind: Any, description: str) -> None:
+    if value is None:
+        return
+    if not isinstance(value, kind):
+        raise LlmcError(f"`{name}` must be {description}, not {brief(value)}.")
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise LlmcError(f"`{name}` may hold only what JSON can: {error}.") from None
+    if len(text) > MAX_OPTION_CHARACTERS:
+        raise LlmcError(f"`{name}` has {len(text):,} characters, over the limit of {MAX_OPTION_CHARACTERS:,}.")
+
+
+def _function(tool: object) -> Mapping[str, Any]:
+    """transformers takes a function's description with or without the wrapper that OpenAI puts round it."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
+def _read_tool(index: int, tool: object) -> Tool:
+    function = _function(tool)
+    name, parameters = function.get("name"), function.get("parameters")
+    if not name or not isinstance(name, str) or not isinstance(parameters, dict | None):
+        raise LlmcError(f"`tools` must list tools like {_TOOL_EXAMPLE}, but tool {index} is {brief(tool)}.")
+    return Tool(name, parameters, function.get("strict") is True)
+
+
+PLAIN = TextOptions()

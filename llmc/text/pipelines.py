@@ -1,0 +1,50 @@
+"""What transformers' tokenizer classes put in the place of a tokenizer file's own steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
+
+
+def _llama(model: Tokenizer, prefix_space: str) -> None:
+    if "ByteFallback" not in repr(model.decoder):
+        return
+    model.normalizer = None
+    model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prefix_space, split=False)
+    strip = [] if prefix_space == "never" else [decoders.Strip(" ", left=1)]
+    model.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
+
+
+def _bert(model: Tokenizer, first: str, last: str, lower: bool, chinese: bool, strip_accents: bool | None) -> None:
+    model.normalizer = normalizers.BertNormalizer(True, chinese, strip_accents, lower)
+    model.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    model.decoder = decoders.WordPiece()
+    model.post_processor = processors.BertProcessing(_with_id(model, last), _with_id(model, first))
+
+
+def _roberta(model: Tokenizer, first: str, last: str, prefix_space: bool) -> None:
+    model.normalizer = None
+    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    model.post_processor = processors.RobertaProcessing(_with_id(model, last), _with_id(model, first))
+
+
+def _xlm_roberta(model: Tokenizer, first: str, last: str, prefix_space: bool) -> None:
+    own: Any = model.normalizer
+    steps: Any = own if isinstance(own, normalizers.Sequence) else [own]
+    model.normalizer = next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
+    spaces = pre_tokenizers.Metaspace(prepend_scheme="always" if prefix_space else "never")
+    model.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), spaces])
+    model.post_processor = processors.RobertaProcessing(_with_id(model, last), _with_id(model, first))
+
+
+def _with_id(model: Tokenizer, token: str) -> tuple[str, Any]:
+    return token, model.token_to_id(token)
+
+
+# The names and keywords are stored in engines.
+PIPELINES: dict[str, Callable[..., None]] = {
+    "llama": _llama,
+    "bert": _bert,
+    "roberta": _roberta,
+    "xlm-roberta": _xlm_roberta,
+}

@@ -1,0 +1,158 @@
+"""Answers are drawn at random from the tokens that each mask allows, as the worst of models would."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from llmc.base.errors import LlmcError
+from llmc.text.answer import Answers
+from llmc.text.options import TextOptions
+from llmc.text.styles import FAMILIES
+from tests.support.tokenizers import CHAT, TEMPLATE, reader_of, write_tokenizer
+
+EOS, VOCABULARY = 2, 416
+DAYS = {"type": "object", "properties": {"days": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["days"]}
+SCHEMAS = {"rain": DAYS, "now": {"type": "object", "additionalProperties": False}}
+TOOLS = [
+    {"type": "function", "function": {"name": "rain", "parameters": DAYS, "strict": True}},
+    {"type": "function", "function": {"name": "now", "strict": True}},
+]
+SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
+
+
+@pytest.fixture(scope="module", params=["byte-level", "bpe"])
+def reader(request, tmp_path_factory):
+    return reader_of(write_tokenizer(tmp_path_factory.mktemp("answer"), request.param), VOCABULARY)
+
+
+def family_reader(folder, signs, ending=""):
+    special = [name for name in SPECIAL if name in signs or ("<|plugin|>" in signs and name == "<|action_end|>")]
+    template = f"{{# {signs} #}}{TEMPLATE}{ending}"
+    return reader_of(write_tokenizer(folder, chat_template=template, extra_special_tokens=special), VOCABULARY)
+
+
+def answers_of(reader, stop=(), **keywords):
+    options = TextOptions(**keywords)
+    return Answers(reader, reader.read(CHAT, "generate", options=options), options, stop, [EOS])
+
+
+def mask_of(matcher):
+    bits = np.zeros((1, VOCABULARY // 32), np.int32)
+    matcher.fill(bits)
+    return bits[0]
+
+
+def walk(answers, rng, start=()):
+    matcher, text, start = answers.matcher(), answers.text(0), list(start)
+    while not matcher.done:
+        allowed = np.flatnonzero(np.unpackbits(mask_of(matcher).view(np.uint8), bitorder="little"))
+        token = start.pop(0) if start else rng.choice(allowed)
+        assert token in allowed
+        matcher.consume(token)
+        if token == EOS:
+            break
+        text.push(token)
+    text.finish()
+    return text.take()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "pattern"),
+    [
+        ({"regex": r" ?\d{2}/(é|🦊)+"}, r" ?[0-9]{2}/(é|🦊)+"),
+        ({"choices": ["the fox", " 漢", "</s>", 'a"\n', ""]}, 'the fox| 漢|</s>|a"\n|'),
+        ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
+        ({"grammar": 'root ::= "a" [0-9]'}, r"a\d"),
+        ({"json_schema": json.dumps(DAYS | {"additionalProperties": False})}, r'\{"days": [1-9]\}'),
+    ],
+)
+def test_text_follows_the_constraint(reader, keywords, pattern):
+    answers, rng = answers_of(reader, **keywords), random.Random(0)
+    texts = {walk(answers, rng).text for _ in range(30)}
+    assert len(texts) > 2 and all(re.fullmatch(pattern, text) for text in texts), texts
+
+
+def test_masks_along_drafts_equal_those_of_single_steps(reader):
+    answers = answers_of(reader, regex="[a-z]{1,3}[0-9]?")
+    spelled = {reader.tokenizer.token_bytes(i): i for i in range(VOCABULARY)}
+    for text, count in ("ab1", 3), ("a!b", 1), ("1", 0), ("ab$", 2):
+        drafts = [EOS if letter == "$" else spelled[letter.encode()] for letter in text]
+        matcher, stepping = answers.matcher(), answers.matcher()
+        bits = np.zeros((len(drafts) + 1, VOCABULARY // 32), np.int32)
+        assert matcher.fill(bits, drafts) == matcher.allowed(drafts) == count
+        assert (mask_of(matcher) == bits[0]).all() and (bits[count + 1 :] == -1).all()
+        for row in range(count):
+            stepping.consume(drafts[row])
+            assert (mask_of(stepping) == bits[row + 1]).all()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_required_and_named_calls_are_valid(tmp_path, family):
+    reader, rng = family_reader(tmp_path, " ".join(FAMILIES[family].signs)), random.Random(0)
+    for choice, names in ("required", {"rain", "now"}), (TOOLS[1], {"now"}):
+        answers = answers_of(reader, tools=TOOLS, tool_choice=choice)
+        parts = [walk(answers, rng) for _ in range(12)]
+        assert all(part.tool_calls and not part.text for part in parts)
+        calls = [call["function"] for part in parts for call in part.tool_calls]
+        assert {call["name"] for call in calls} == names
+        for call in calls:
+            jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
+
+
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if family.form])
+def test_strict_tool_binds_only_once_a_call_begins(tmp_path, family):
+    reader, form = family_reader(tmp_path, " ".join(FAMILIES[family].signs)), FAMILIES[family].form
+    answers = answers_of(reader, tools=TOOLS[:1], parallel_tool_calls=False)
+    prose = "So." if form.trigger else ""
+    begun = reader.tokenizer.encode(prose + (form.trigger or '{"name"'), add_special_tokens=False)
+    part = walk(answers, random.Random(0), begun)
+    (call,) = part.tool_calls
+    jsonschema.validate(call["function"]["arguments"], DAYS)
+    assert part.text == prose
+    part = walk(answers, random.Random(0), [*reader.tokenizer.encode("the fox", add_special_tokens=False), EOS])
+    assert (part.text, part.tool_calls) == ("the fox", None)
+
+
+def test_constraint_waits_for_reasoning_that_the_prompt_opened(tmp_path):
+    reader = family_reader(tmp_path, "", ending="<think>\n")
+    thought = reader.tokenizer.encode("the fox</think>", add_special_tokens=False)
+    part = walk(answers_of(reader, choices=["<think>a"], parse_response=True), random.Random(0), thought)
+    assert (part.reasoning, part.text) == ("the fox", "<think>a")
+
+
+@pytest.mark.parametrize(("parses", "expected"), [(False, ("<think>a</think> b", None)), (True, ("b", "a"))])
+def test_reasoning_is_taken_out_only_on_request(tmp_path, parses, expected):
+    reader = family_reader(tmp_path, "<think>")
+    text = answers_of(reader, ["c"], parse_response=parses).text(0)
+    for token in reader.tokenizer.encode("<think>a</think><unk> bc"):
+        text.push(token)
+    text.finish()
+    part = text.take()
+    assert (part.text, part.reasoning) == expected and text.stopped
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "`json_schema`.*uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "`json_schema`.*not"),
+        ({"json_schema": {"$ref": "#/absent"}}, "`json_schema`.*absent"),
+        ({"json_schema": "[]"}, "`json_schema` must be a JSON object"),
+        ({"json_schema": {"const": "a" * 2_000_000}}, "`json_schema` has .* over the limit"),
+        ({"regex": "a(?=b)"}, "`regex`.*look-around"),
+        ({"grammar": "start: absent"}, "`grammar`.*absent"),
+        ({"choices": []}, "`choices` must list"),
+        ({"regex": "a", "choices": ["a"]}, "`regex` and `choices`"),
+        ({"tool_choice": "required"}, "no `tools`"),
+        ({"tools": TOOLS, "tool_choice": "snow"}, "`tool_choice` must be"),
+        ({"tools": [{"type": "function"}]}, "tool 0"),
+        ({"tools": [{"name": "f", "parameters": {"not": {}}}], "tool_choice": "f"}, "`tools`.*not"),
+    ],
+)
+def test_refusals_name_the_parameter(reader, keywords, cause):
+    with pytest.raises(LlmcError, match=cause):
+        answers_of(reader, **keywords)
