@@ -12,6 +12,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066
 class LlmcError(Exception):
     """Base of every error a user can cause. Its message may quote any file, and is safe to print."""
 
+    def __init__(self, *message: object, parameter: str | None = None) -> None:
+        super().__init__(*message)
+        self.parameter = parameter  # the keyword at fault, for a server to name
+
     def __str__(self) -> str:
         return printable(super().__str__())
 
@@ -38,7 +42,7 @@ def errors_about(place: object) -> Iterator[None]:
     try:
         yield
     except LlmcError as error:
-        raise LlmcError(f"{place}: {error}") from None
+        raise LlmcError(f"{place}: {error}", parameter=error.parameter) from None
 
 
 def printable(text: str) -> str:
