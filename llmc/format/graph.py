@@ -53,13 +53,21 @@ def add_output(value: ir.Value, name: str) -> None:
 
 
 def constant(graph: ir.Graph, name: str, weight: Weight | None) -> ir.Value | None:
-    """The initializer of this name, which is added on first use. An absent weight stays absent."""
+    """The initializer of a weight, which is added on first use. An absent weight stays absent.
+
+    Only the same recipe under the same name is shared. Another one gets the name with a number.
+    """
     if weight is None:
         return None
-    if name not in graph.initializers:
-        tensor = WeightTensor(name, weight)
-        graph.register_initializer(ir.val(name, tensor.dtype, tensor.shape, const_value=tensor))
-    return graph.initializers[name]
+    free, number = name, 1
+    while (value := graph.initializers.get(free)) is not None:
+        if isinstance(value.const_value, WeightTensor) and value.const_value.weight is weight:
+            return value
+        number += 1
+        free = f"{name}#{number}"
+    tensor = WeightTensor(free, weight)
+    graph.register_initializer(value := ir.val(free, tensor.dtype, tensor.shape, const_value=tensor))
+    return value
 
 
 def width(value: ir.Value) -> int:
@@ -88,9 +96,12 @@ def replace(old: Sequence[ir.Value], new: Sequence[ir.Value]) -> None:
 def prune(graph: ir.Graph) -> None:
     """Remove the nodes, weights and inputs that no output depends on."""
     kept = set(graph.outputs)
+    dead: set[ir.Node] = set()
     for node in reversed(graph):
-        if not any(value.uses() or value in kept for value in node.outputs):
-            graph.remove(node, safe=True)
+        readers = {use.node for value in node.outputs for use in value.uses()}
+        if readers <= dead and kept.isdisjoint(node.outputs):
+            dead.add(node)
+    graph.remove(dead, safe=True)  # all at once, since each call walks the graph's outputs
     for name in [name for name, value in graph.initializers.items() if not value.uses()]:
         del graph.initializers[name]
     for value in [value for value in graph.inputs if not value.uses() and value not in kept]:

@@ -1,7 +1,7 @@
 """What llmc must know of a family of architectures, besides its function."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from onnx_ir import Value
@@ -11,6 +11,7 @@ from llmc.graphs.module import Module
 
 # The endings of class names, and the head that each adds to the body.
 DECODER_FORMS = {"ForCausalLM": "language", "ForSequenceClassification": "score", "Model": "none"}
+ENCODER_FORMS = {"Model": "none", "ForSequenceClassification": "score", "ForMaskedLM": "none"}
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,19 @@ class Family:
     model_types: tuple[str, ...]
     body: Callable[[Module, Config], Value]  # token ids to the state after the final norm
     defaults: Mapping[str, Any]  # upstream's values for absent config keys
-    forms: Mapping[str, str]
-    prefixes: tuple[str, ...] = ("model", "")  # where the body's tensors may lie; the first is the usual place
+    forms: Mapping[str, str] = field(default_factory=DECODER_FORMS.copy)
+
+    # Where things lie in the checkpoint.
+    prefixes: tuple[str, ...] = ("model", "")  # of the body's tensors; the first is the usual one
     embedding: str = "embed_tokens"
     language_head: str = "lm_head"
-    logit_cap: str | None = None  # the config key of a soft cap on the logits
+    scores: str = "score"  # a classifier's last matrix
+    unused: tuple[str, ...] = ()  # starts of tensor names, within the body or not, that may go unread
     section: str | None = None  # the part of a larger config that describes the body
-    unused: tuple[str, ...] = ()  # starts of tensor names that no head reads
+
+    # Restates a config in the keys that llmc reads, such as hidden_size.
+    restate: Callable[[Config], Config] | None = None
+    # What follows the language head's product.
+    logits: Callable[[Value, Config], Value] | None = None
+    # For classifiers that read the first token: from the model, its body and the state to what `scores` reads.
+    pooler: Callable[[Module, Module, Value, Config], Value] | None = None

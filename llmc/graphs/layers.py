@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from llmc.base.errors import LlmcError
 from llmc.format.graph import add_output, batch_input, graph_input, width
 from llmc.graphs.config import MAX_CONTEXT, Config
 from llmc.graphs.module import Module
-from llmc.ops import Activation, Add, Attention, PagedAttention
+from llmc.ops import Activation, Add, Attention, PagedAttention, Scale
 
 add = Add()
 
@@ -28,6 +28,7 @@ _ACTIVATIONS = {
     "relu": "relu",
     "relu2": "relu2",
 }
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,29 @@ class Heads:
         count = config.size("num_attention_heads", most=1024)
         kv = config.size("num_key_value_heads", count)
         if count % kv or count > 128 * kv:
-            config.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({count}), in groups of up to 128")
+            divisor = f"a divisor of num_attention_heads ({count}), in groups of up to 128"
+            config.refuse("num_key_value_heads", divisor)
         dim = config.size("head_dim", max(config.hidden // count, 1))
         if dim > 256 or dim % 2:
             raise LlmcError(f"{config.where} gives heads of size {dim} (`head_dim`); llmc needs an even size to 256.")
         return Heads(count, kv, dim)
+
+    @staticmethod
+    def plain(config: Config) -> Heads:
+        """For families that only divide the hidden size among `num_attention_heads`."""
+        heads = Heads.read(config.with_values(num_key_value_heads=None, head_dim=None))
+        if config.hidden % heads.count:
+            config.refuse("num_attention_heads", f"a divisor of the hidden size ({config.hidden})")
+        return heads
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of q, k and v."""
+        return self.count * self.dim, self.kv * self.dim, self.kv * self.dim
+
+
+def scale(x: Value, factor: float) -> Value:
+    return x if factor == 1 else Scale(float(factor))(x)
 
 
 def activation(config: Config, key: str = "hidden_act") -> Activation:
@@ -53,31 +72,43 @@ def activation(config: Config, key: str = "hidden_act") -> Activation:
 
 
 def windows(config: Config, slides: Callable[[int], bool]) -> list[int]:
-    """Each layer's window, or 0. `layer_types` says which layers have one, and `slides` where it is absent."""
+    """Each layer's window, or 0. `layer_types` says which layers have one, or in its absence `slides`."""
     sliding = [slides(index) for index in range(config.layers)]
     if config.get("layer_types") is not None:
         types = config.per_layer("layer_types")
-        sliding = [
-            types.choice(key, ("full_attention", "sliding_attention")) != "full_attention" for key in types.values
-        ]
+        sliding = [types.choice(key, _LAYER_TYPES) == "sliding_attention" for key in types.values]
     return [config.size("sliding_window", most=MAX_CONTEXT) if slid else 0 for slid in sliding]
 
 
-def qkv(module: Module, x: Value, heads: Heads, bias: bool, interleaved: bool = False) -> list[Value]:
+def qkv(
+    module: Module,
+    x: Value,
+    heads: Heads,
+    bias: bool,
+    interleaved: bool = False,
+    names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+) -> list[Value]:
     """Separate projections. Rope that pairs neighbouring elements is undone by reordering q's and k's rows."""
     outputs = []
-    for name, count in (("q_proj", heads.count), ("k_proj", heads.kv), ("v_proj", heads.kv)):
-        projection = module[name].projection(count * heads.dim, width(x), "column", bias)
-        if interleaved and name != "v_proj":
-            rows = np.arange(count * heads.dim).reshape(count, -1, 2)
+    for name, size in zip(names, heads.widths, strict=True):
+        projection = module[name].projection(size, width(x), "column", bias)
+        if interleaved and name != names[2]:
+            rows = np.arange(size).reshape(-1, heads.dim // 2, 2)
             projection = projection.restore_rows(rows.transpose(0, 2, 1).reshape(-1), ":halves")
         outputs.append(projection(x))
     return outputs
 
 
+def stacked(module: Module, x: Value, sizes: Sequence[int], bias: bool = False) -> list[Value]:
+    """One projection that holds several, one below the other."""
+    whole = module.projection(sum(sizes), width(x), "column", bias)
+    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return [whole.take_rows(rows, f":{index}")(x) for index, rows in enumerate(parts)]
+
+
 def grouped_qkv(module: Module, x: Value, heads: Heads, bias: bool) -> list[Value]:
     """One projection that holds, for each KV head in turn, its query heads, its key and its value."""
-    whole = module.projection((heads.count + 2 * heads.kv) * heads.dim, width(x), "column", bias)
+    whole = module.projection(sum(heads.widths), width(x), "column", bias)
     rows = np.arange(whole.matrix.outputs).reshape(heads.kv, -1, heads.dim)
     parts = {":q": rows[:, :-2], ":k": rows[:, -2], ":v": rows[:, -1]}
     return [whole.take_rows(index.reshape(-1), suffix)(x) for suffix, index in parts.items()]
@@ -89,17 +120,20 @@ def attend(
     k: Value,
     v: Value,
     heads: Heads,
-    angles: Value,
+    angles: Value | None,
     *,
     window: int = 0,
     softcap: float = 0.0,
     scale: float | None = None,
     causal: bool = True,
 ) -> Value:
-    """Attention with rope. Causal attention gets a cache of its own."""
+    """Attention, with rope where there are `angles`. Causal attention gets a cache of its own.
+
+    A config's `is_causal: false` makes it bidirectional. A window then reaches that far each way.
+    """
     tracer, graph = module.tracer, module.tracer.graph
     settings = (heads.count, heads.kv, heads.dim, scale or heads.dim**-0.5, window, softcap)
-    if not causal:
+    if not (causal and tracer.causal):
         return Attention(*settings)(q, k, v, angles, batch_input(graph, "query_starts"))
     shape = ("blocks", 2, heads.kv, tracer.block_size, heads.dim)
     cache = graph_input(graph, f"cache.{module.name}", tracer.onnx_dtype, shape)

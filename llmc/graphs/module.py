@@ -10,30 +10,51 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from llmc.base.errors import LlmcError
 from llmc.format.graph import batch_input, constant, graph_input, new_graph, width
 from llmc.graphs.config import Config
-from llmc.graphs.projection import Projection, Role
-from llmc.graphs.source import Source
+from llmc.graphs.projection import ROLES, Projection, Role
+from llmc.graphs.source import WeightSource
 from llmc.ops import Embed, Norm
+from llmc.weights.matrix import Matrix
 from llmc.weights.recipes import Weight
+
+# What the first BERT checkpoints call a LayerNorm's tensors.
+_OLD_NAMES = {"weight": "gamma", "bias": "beta"}
 
 
 @dataclass
 class Tracer:
     """The graph being traced, and what the engine has to know about it afterwards."""
 
-    source: Source
+    source: WeightSource
     dtype: np.dtype[Any]
     max_seq_len: int
     block_size: int
+    keeps_stored_floats: bool = False
+    causal: bool = True
+    table_stored_in: str | None = None  # the module that holds the embedding table, if not its own
     graph: ir.Graph = field(default_factory=new_graph)
     taps: list[ir.Value] = field(default_factory=list)
     table: Projection | None = None
     parameters: int = 0
+    unpositioned_token: int | None = None  # see the manifest's
 
     @property
     def onnx_dtype(self) -> ir.DataType:
         return ir.DataType.from_numpy(self.dtype)
+
+    def adopt(self, matrix: Matrix) -> Matrix:
+        """Count a checkpoint's matrix, and give it the float type that the engine stores."""
+        self.parameters += matrix.outputs * matrix.inputs
+        if matrix.format != "dense" or (self.keeps_stored_floats and matrix.data.dtype.itemsize == 2):
+            return matrix
+        return replace(matrix, data=matrix.data.astype(self.dtype))
+
+    def look_up(self, table: Projection, ids: str, op: Embed | None = None) -> ir.Value:
+        """The table's rows for the batch input `ids`."""
+        embeds = graph_input(self.graph, "embeds", self.onnx_dtype, ["embed_count", table.matrix.inputs])
+        return table.lookup(op or Embed(), batch_input(self.graph, ids), embeds)
 
 
 @dataclass(frozen=True)
@@ -43,6 +64,10 @@ class Module:
 
     def __getitem__(self, child: str) -> Module:
         return Module(self.tracer, f"{self.name}.{child}".strip("."))
+
+    def has(self, child: str) -> bool:
+        """Whether the checkpoint holds such a tensor or module. False when a config is traced alone."""
+        return self.tracer.source.has(self[child].name)
 
     def repeat(self, count: int) -> Iterator[Module]:
         return (self[str(index)] for index in range(count))
@@ -58,31 +83,42 @@ class Module:
         self.tracer.parameters += math.prod(shape)
         return self.tracer.source.tensor(self[name].name, shape)
 
+    def matrix(self, outputs: int, inputs: int) -> Matrix:
+        return self.tracer.adopt(self.tracer.source.matrix(self.name, (outputs, inputs)))
+
     def projection(self, outputs: int, inputs: int, role: Role, bias: bool = False) -> Projection:
-        matrix, dtype = self.tracer.source.matrix(self.name, (outputs, inputs)), self.tracer.dtype
-        self.tracer.parameters += outputs * inputs
-        if matrix.format == "dense":
-            matrix = replace(matrix, data=matrix.data.astype(dtype))
-        return Projection(matrix, self.tensor("bias", outputs).astype(dtype) if bias else None, role)
+        if role not in ROLES:
+            raise LlmcError(f"The role of {self.name} is {role!r}. It must be one of {', '.join(ROLES)}.")
+        matrix, dtype = self.matrix(outputs, inputs), self.tracer.dtype
+        projection = Projection(matrix, self.tensor("bias", outputs).astype(dtype) if bias else None, role)
+        if matrix.format == "dense" and not projection.quantizable:
+            return replace(projection, matrix=matrix.widened(dtype))
+        return projection
 
     def linear(self, x: ir.Value, outputs: int, role: Role, bias: bool = False) -> ir.Value:
         return self.projection(outputs, width(x), role, bias)(x)
 
-    def embed(self, config: Config, scale: float = 1.0, embeds_scale: float = 1.0) -> ir.Value:
+    def embed(self, config: Config, scale: float = 1.0, embeds_scale: float = 1.0, tap: bool = True) -> ir.Value:
+        """The tokens' rows. With `tap` they are the first layer's input, and marked as by `output`."""
         tracer = self.tracer
-        tracer.table = self.projection(config.vocabulary, config.hidden, "vocabulary")
-        tokens = batch_input(tracer.graph, "token_ids")
-        embeds = graph_input(tracer.graph, "embeds", tracer.onnx_dtype, ["embed_count", config.hidden])
-        return self.output(tracer.table.lookup(Embed(scale=scale, embeds_scale=embeds_scale), tokens, embeds))
+        stored = Module(tracer, tracer.table_stored_in or self.name).matrix(config.vocabulary, config.hidden)
+        if stored.format != "dense":
+            raise LlmcError(f"{stored.name} is quantised; llmc needs the embedding table unquantised.")
+        tracer.table = Projection(Matrix.of(self.name, stored.data), None, "vocabulary")
+        x = tracer.look_up(tracer.table, "token_ids", Embed(scale=scale, embeds_scale=embeds_scale))
+        return self.output(x) if tap else x
 
     def rms_norm(self, x: ir.Value, eps: float, size: int | None = None, plus_one: bool = False) -> ir.Value:
         """With `size`, each run of that many columns is normalised alone."""
         return Norm("rms", eps)(x, self._float32("weight", size or width(x), float(plus_one)))
 
-    def layer_norm(self, x: ir.Value, eps: float, size: int | None = None) -> ir.Value:
+    def layer_norm(self, x: ir.Value, eps: float, size: int | None = None, bias: bool = True) -> ir.Value:
         size = size or width(x)
-        return Norm("layer", eps)(x, self._float32("weight", size), self._float32("bias", size))
+        weight = self._float32("weight", size)
+        return Norm("layer", eps)(x, weight, self._float32("bias", size) if bias else None)
 
     def _float32(self, name: str, size: int, offset: float = 0.0) -> ir.Value | None:
-        weight = self.tensor(name, size).astype(np.float32).map(lambda values: values + np.float32(offset))
+        is_old = self.name.endswith("LayerNorm") and self.has(_OLD_NAMES[name])
+        stored = self.tensor(_OLD_NAMES[name] if is_old else name, size).astype(np.float32)
+        weight = stored.map(lambda values: values + np.float32(offset))
         return constant(self.tracer.graph, self[name].name, weight)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import onnx_ir as ir
 
@@ -14,8 +14,9 @@ from llmc.ops import Embed, Linear, op_of
 from llmc.weights.matrix import Matrix
 from llmc.weights.recipes import Array, Weight
 
-# How ranks divide it: by outputs, by inputs, by tokens, or not at all. `scores` also stays unquantised.
-Role = Literal["column", "row", "vocabulary", "whole", "scores"]
+# Ranks divide the first three: by outputs, by inputs and by tokens. The last three stay unquantised.
+Role = Literal["column", "row", "vocabulary", "whole", "router", "head", "scores"]
+ROLES = get_args(Role)
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,14 @@ class Projection:
     bias: Weight | None
     role: Role
 
+    @property
+    def quantizable(self) -> bool:
+        """The others are small, and one rounding error in them changes an expert or a label."""
+        return self.role not in ("router", "head", "scores")
+
     def take_rows(self, index: Array, suffix: str) -> Projection:
-        return replace(self, matrix=self.matrix.take_rows(index, suffix), bias=self.bias and self.bias.take_rows(index))
+        bias = self.bias and self.bias.take_rows(index)
+        return replace(self, matrix=self.matrix.take_rows(index, suffix), bias=bias)
 
     def restore_rows(self, index: Array, suffix: str) -> Projection:
         """Put rows back in transformers' order, which is the one that adapters were trained in."""
@@ -50,7 +57,8 @@ class Projection:
         assert matrix.format != "fp8" and matrix.zero is None and matrix.order is None
         table = constant(graph, f"{matrix.name}.weight", matrix.data)
         scale = constant(graph, f"{matrix.name}.scale", matrix.scale)
-        return self._attach(replace(op, format=matrix.format).node(tokens, embeds, table, scale, before=before))
+        op = replace(op, format=matrix.format)
+        return self._attach(op.node(tokens, embeds, table, scale, before=before))
 
     def _attach(self, node: ir.Node) -> ir.Value:
         node.meta["projection"] = self
@@ -64,7 +72,7 @@ def projections(graph: ir.Graph) -> Iterator[tuple[ir.Node, Projection]]:
 
 
 def reproject(node: ir.Node, projection: Projection) -> ir.Value:
-    """Put a Linear or an Embed with other weights in a node's place. A changed matrix needs a new name."""
+    """Put a Linear or an Embed with other weights in a node's place."""
     op, x = op_of(node), graphs.inputs(node)
     result = projection.lookup(op, x[0], x[1], node) if isinstance(op, Embed) else projection(x[0], node)
     graphs.replace(node.outputs, [result])

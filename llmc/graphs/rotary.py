@@ -12,24 +12,60 @@ from llmc.graphs.module import Module
 from llmc.ops import Rope
 from llmc.weights.recipes import Array, Weight
 
-_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_TRAINED = "original_max_position_embeddings"
 
 
 def rotary(module: Module, config: Config, head_dim: int, partial: float | None = None) -> ir.Value:
     """The angles of a step's tokens. `partial` is the default share of a head, in families that have one."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return _angles(module, config, rope_settings(config), head_dim, partial)
+
+
+def layer_rotary(module: Module, config: Config, head_dim: int, kind: str, base: str, scaled: bool) -> ir.Value:
+    """The angles for layers of one `kind`, in families that keep rope settings for each.
+
+    In transformers 4's spelling the key `base` holds their theta, and `rope_scaling` counts if `scaled`.
+    """
+    kinds = config.section("rope_parameters")
+    for key in kinds.values.keys() - {"full_attention", "sliding_attention"}:
+        kinds.refuse(key, "settings under full_attention and sliding_attention only")
+    own, scaling = kinds.section(kind), config.section("rope_scaling")
+    values = {"rope_theta": config.number(base), **(own.values or {"rope_type": "default"})}
+    if scaled and scaling.values:
+        own, values = scaling, {**values, **scaling.values}
+    return _angles(module, config, Config(values, own.where, own.path), head_dim, None)
+
+
+def rope_settings(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def exact_context(config: Config) -> int:
+    """The longest context in which every prompt gets upstream's angles."""
+    rope = rope_settings(config)
+    if rope.get(_type_key(rope)) == "longrope":
+        return min(_trained_context(config, rope), config.context)
+    return config.context
+
+
+def _type_key(rope: Config) -> str:
+    return "rope_type" if "rope_type" in rope.values else "type"
+
+
+def _trained_context(config: Config, rope: Config) -> int:
+    owner = rope if config.get(_TRAINED) is None else config
+    return owner.size(_TRAINED, config.rope_context, least=2, most=MAX_CONTEXT)
+
+
+def _angles(module: Module, config: Config, rope: Config, head_dim: int, partial: float | None) -> ir.Value:
     for key, value in rope.values.items():
         if isinstance(value, dict):
             rope.refuse(key, "one set of rope settings for all layers")
-    kind = rope.choice("rope_type" if "rope_type" in rope.values else "type", _TYPES, "default")
+    kind = rope.choice(_type_key(rope), _TYPES, "default")
     base = rope.number("rope_theta", config.number("rope_theta", 10000.0))
-    owner = rope if rope.get("partial_rotary_factor") is not None else config
-    share = owner.number("partial_rotary_factor", partial or 1.0, most=1.0)
-    size = int(head_dim * share)
-    if size < 2 or size % 2 or (partial is None and share != 1):
-        owner.refuse("partial_rotary_factor", "an even part of each head" if partial else "whole, even-sized heads")
     if base <= 1:
         (rope if "rope_theta" in rope.values else config).refuse("rope_theta", "a number above 1")
+    size = _rotated_size(config, rope, head_dim, partial)
 
     length, context = module.tracer.max_seq_len, config.rope_context
     if kind == "dynamic" and length > context:
@@ -43,20 +79,47 @@ def rotary(module: Module, config: Config, head_dim: int, partial: float | None 
         warn(f"--max-seq-len {length} is beyond the model's context of {config.context}; answers may degrade there.")
 
     # In float32, as upstream: at long positions its rounding is part of what the model learned.
-    frequencies = 1 / np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
-    key = "original_max_position_embeddings"
-    scale = 1.0
+    periods = np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+    frequencies, scale = 1 / periods, 1.0
     if kind == "linear":
         frequencies = frequencies / rope.number("factor")
-    elif kind in ("llama3", "yarn"):
-        trained = (rope if config.get(key) is None else config).size(key, context, most=MAX_CONTEXT)
-        if kind == "llama3":
-            frequencies = _llama3(rope, frequencies, trained)
-        else:
-            frequencies, scale = _yarn(rope, frequencies, base, trained, context)
+    elif kind == "llama3":
+        frequencies = _llama3(rope, frequencies, _trained_context(config, rope))
+    elif kind == "yarn":
+        frequencies, scale = _yarn(rope, frequencies, base, _trained_context(config, rope), context)
+    elif kind == "longrope":
+        frequencies, scale = _longrope(rope, periods, length, _trained_context(config, rope), context)
     graph = module.tracer.graph
     table = constant(graph, "rope.frequencies", Weight.of(frequencies.astype(np.float32)))
     return Rope(scale)(batch_input(graph, "positions"), table)
+
+
+def _rotated_size(config: Config, rope: Config, head_dim: int, partial: float | None) -> int:
+    key = "partial_rotary_factor"
+    owner = rope if rope.get(key) is not None else config
+    share = owner.number(key, partial or 1.0, most=1.0)
+    size = int(head_dim * share)
+    if size < 2 or size % 2 or (partial is None and share != 1):
+        owner.refuse(key, "an even part of each head" if partial else "whole, even-sized heads")
+    return size
+
+
+def _longrope(rope: Config, periods: Array, length: int, trained: int, context: int) -> tuple[Array, float]:
+    """Upstream changes every position's angles when a sequence passes `trained`. An engine keeps one set."""
+    if length > trained:
+        warn(
+            f"Beyond {trained} tokens longrope takes its long factors, and this engine takes them for all prompts. "
+            f"Shorter prompts change too; build with --max-seq-len {trained} to keep them exact."
+        )
+    elif length == trained < context:
+        warn(
+            f"The context is {trained} tokens, in which longrope is exact. For longer prompts build with "
+            f"--max-seq-len {context}, which changes the answers to shorter ones."
+        )
+    factors = rope.numbers("long_factor" if length > trained else "short_factor", len(periods))
+    stretch = max(rope.number("factor", context / trained), 1)
+    scale = rope.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(trained)))
+    return 1 / (np.array(factors, np.float32) * periods), scale
 
 
 def _stretch(frequencies: Array, factor: float, kept: Array) -> Array:

@@ -8,14 +8,21 @@ from llmc.weights.matrix import Matrix
 from llmc.weights.recipes import Weight
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     def has(self, prefix: str) -> bool:
         """Whether any tensor's name starts so."""
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Weight: ...
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """A tensor of floats."""
+
+    def claim(self, name: str, shape: tuple[int, ...]) -> Weight:
+        """A tensor of any type."""
 
     def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
         """A module's weight, in whatever format it is stored."""
+
+
+Source = WeightSource
 
 
 class ShapesOnly:
@@ -33,6 +40,9 @@ class ShapesOnly:
 
         self.shapes[name] = shape
         return Weight(shape, np.dtype(np.float32), rows)
+
+    def claim(self, name: str, shape: tuple[int, ...]) -> Weight:
+        return Weight.of(np.zeros(shape, np.int64))
 
     def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
         return Matrix.of(module, self.tensor(f"{module}.weight", shape))

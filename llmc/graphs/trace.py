@@ -6,13 +6,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from llmc.format.graph import mark_taps, prune
-from llmc.format.manifest import Classifier
-from llmc.graphs.config import Config
-from llmc.graphs.heads import add_hidden, add_logits, add_scores
-from llmc.graphs.models import Architecture
+from llmc.base.errors import LlmcError, warn
+from llmc.format.graph import add_output, mark_taps, prune
+from llmc.format.manifest import Classifier, Draft
+from llmc.graphs.family import Family
+from llmc.graphs.heads import add_logits, add_scores, hidden_rows
+from llmc.graphs.models import Architecture, eagle3
 from llmc.graphs.module import Module, Tracer
-from llmc.graphs.source import Source
+from llmc.graphs.source import WeightSource
+from llmc.graphs.verify import verify
+
+# Keys with which derived models change the computation while keeping a known class name.
+_VARIANTS = ("use_bidirectional_attention", "clip_qkv", "use_mrope", "dual_chunk_attention_config")
 
 
 @dataclass(frozen=True)
@@ -22,35 +27,64 @@ class Traced:
     classifier: Classifier | None
     causal: bool
     parameters: int
+    draft: Draft | None
+    unpositioned_token: int | None
 
 
 def trace(
-    architecture: Architecture, source: Source, dtype: np.dtype[Any], max_seq_len: int, block_size: int
+    architecture: Architecture,
+    source: WeightSource,
+    dtype: np.dtype[Any],
+    max_seq_len: int,
+    block_size: int,
+    keeps_stored_floats: bool = False,
 ) -> Traced:
+    """With `keeps_stored_floats`, dense matrices stay in the checkpoint's 16-bit type."""
     family, config = architecture.family, architecture.config
-    _refuse_variants(config)
-    root = Module(Tracer(source, dtype, max_seq_len, block_size))
-    bodies = [root[prefix] for prefix in family.prefixes]
-    body = next((body for body in bodies if source.has(body[family.embedding].name)), bodies[0])
+    config.unsupported(*_VARIANTS)
+    causal = config.flag("is_causal", True)
+    tracer = Tracer(source, dtype, max_seq_len, block_size, keeps_stored_floats, causal)
+    root, graph = Module(tracer), tracer.graph
+    body = _find_body(root, family)
+    if config.flag("tie_word_embeddings") and root.has(family.language_head) and not body.has(family.embedding):
+        tracer.table_stored_in = family.language_head
     state = family.body(body, config)
+    if len(tracer.taps) != config.layers + 1:
+        raise LlmcError(
+            f"{architecture.name} marks {len(tracer.taps)} outputs, and its config has {config.layers} layers. "
+            "Its function must call `embed` once, and `output` after each layer."
+        )
 
-    hidden = add_hidden(root, state)
-    heads, classifier = ["embed", "hidden"], None
-    if architecture.head == "language":
-        add_logits(root, state, config, family)
-        heads = ["generate", "logits", *heads]
-    elif architecture.head != "none":
-        classifier = add_scores(root, hidden, config, architecture.head)
-        heads = ["classify", *heads]
-    graph = root.tracer.graph
-    mark_taps(graph, root.tracer.taps)
-    prune(graph)
     causal = all(node.op_type != "Attention" for node in graph)
-    return Traced(graph, heads, classifier, causal, root.tracer.parameters)
+    add_output(hidden_rows(state), "hidden")
+    heads, classifier, draft = ["embed", "hidden"], None, None
+    if architecture.head == "draft":
+        heads, draft = ["draft"], eagle3.add_draft(root, state, config)
+    elif architecture.head == "language":
+        if causal and _has_language_head(root, architecture):
+            add_logits(root, state, config, family)
+            heads = ["generate", "logits", *heads]
+    elif architecture.head != "none":
+        classifier = add_scores(root, body, state, config, family, architecture.head)
+        heads = ["classify", *heads]
+    mark_taps(graph, tracer.taps)
+    prune(graph)
+    verify(graph, f"tracing {architecture.name}")
+    return Traced(graph, heads, classifier, causal, tracer.parameters, draft, tracer.unpositioned_token)
 
 
-def _refuse_variants(config: Config) -> None:
-    """Keys with which derived models change the computation while keeping a known class name."""
-    config.unsupported("use_bidirectional_attention", "clip_qkv", "use_mrope", "dual_chunk_attention_config")
-    if not config.flag("is_causal", True):
-        config.refuse("is_causal", "true, since bidirectional decoders are not implemented")
+def _find_body(root: Module, family: Family) -> Module:
+    bodies = [root[prefix] for prefix in family.prefixes]
+    with_table = [body for body in bodies if body.has(family.embedding)]
+    with_tensors = [body for body in bodies if root.has(body.name)]
+    return (with_table or with_tensors or bodies)[0]
+
+
+def _has_language_head(root: Module, architecture: Architecture) -> bool:
+    """Embedding models are often saved without it, under the config of the language model they came from."""
+    name = architecture.family.language_head
+    shapes_only = not root.has("")
+    if shapes_only or architecture.config.flag("tie_word_embeddings") or root.has(name):
+        return True
+    warn(f"The checkpoint has no {name} and does not tie it, so the engine can embed but not generate.")
+    return False

@@ -10,7 +10,7 @@ from llmc.ops.experts import Experts
 from llmc.ops.linear import Linear
 from llmc.ops.lora import Lora
 from llmc.ops.norm import AddNorm, Norm
-from llmc.ops.pool import Pool
+from llmc.ops.pick_rows import PickRows
 from llmc.ops.rope import Rope
 from llmc.ops.scale import Scale
 from llmc.ops.split import Split
@@ -28,7 +28,7 @@ __all__ = [
     "Norm",
     "Op",
     "PagedAttention",
-    "Pool",
+    "PickRows",
     "Rope",
     "Scale",
     "Spec",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnx_ir import DataType, Value
 
 from llmc.ops.base import Op, Spec
-from llmc.ops.lowering import Lowering
+from llmc.ops.emitter import Lowering
 
 if TYPE_CHECKING:
     from torch import Tensor

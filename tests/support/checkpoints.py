@@ -26,6 +26,24 @@ _SIZES = {
     "eos_token_id": 2,
 }
 _GEMMA = {"head_dim": 16, "sliding_window": 12, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0}
+_GEMMA3 = {"head_dim": 16, "sliding_window": 12, "query_pre_attn_scalar": 24, "sliding_window_pattern": 2}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LONGROPE = {
+    "original_max_position_embeddings": 256,
+    "rope_scaling": {
+        "type": "longrope",
+        "factor": 4.0,
+        "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+        "long_factor": [1.2, 2.0, 3.0, 5.0, 8.0, 13.0],
+    },
+}
 
 
 def config(architecture, model_type, **changes):
@@ -70,6 +88,37 @@ CONFIGS = {
     "qwen2": config("Qwen2ForCausalLM", "qwen2"),
     "qwen3": config("Qwen3ForCausalLM", "qwen3", head_dim=32),
     "gemma2": config("Gemma2ForCausalLM", "gemma2", **_GEMMA),
+    "gemma3": config("Gemma3ForCausalLM", "gemma3_text", **_GEMMA3),
+    "embeddinggemma": config("Gemma3TextModel", "gemma3_text", **_GEMMA3, use_bidirectional_attention=True),
+    "phi3": config("Phi3ForCausalLM", "phi3", pad_token_id=0, partial_rotary_factor=0.75, **_LONGROPE),
+    "olmo2": config("Olmo2ForCausalLM", "olmo2"),
+    "granite": config("GraniteForCausalLM", "granite", **_GRANITE),
+    "mixtral": config("MixtralForCausalLM", "mixtral", **_EXPERTS, intermediate_size=64),
+    "qwen3-moe": config(
+        "Qwen3MoeForCausalLM", "qwen3_moe", num_experts=6, num_experts_per_tok=3, moe_intermediate_size=64
+    ),
+    "granite-moe": config("GraniteMoeForCausalLM", "granitemoe", **_GRANITE, **_EXPERTS, intermediate_size=64),
+    "bert": config("BertForSequenceClassification", "bert", num_labels=1),
+    "xlm-roberta": config("XLMRobertaForSequenceClassification", "xlm-roberta", type_vocab_size=1, pad_token_id=1),
+    "distilbert": {
+        "architectures": ["DistilBertForSequenceClassification"],
+        "model_type": "distilbert",
+        "vocab_size": 128,
+        "dim": 64,
+        "hidden_dim": 128,
+        "n_layers": 2,
+        "n_heads": 4,
+        "max_position_embeddings": 256,
+    },
+    "modernbert": config(
+        "ModernBertForSequenceClassification",
+        "modernbert",
+        pad_token_id=0,
+        cls_token_id=1,
+        sep_token_id=2,
+        local_attention=12,
+        classifier_pooling="mean",
+    ),
 }
 FIVE = ("llama-classifier", "decilm", "t5gemma", "persimmon", "internlm2")
 
@@ -81,11 +130,11 @@ def random_tensors(values, seed=0):
     tensors = {}
     for name, shape in source.shapes.items():
         noise = np.random.RandomState(zlib.crc32(f"{seed}{name}".encode())).standard_normal(shape)
-        if len(shape) == 2:
-            tensors[name] = noise * 1.5 / np.sqrt(shape[1])
+        if len(shape) > 1:
+            tensors[name] = noise * 1.5 / np.sqrt(shape[-1])
         else:
             tensors[name] = 0.3 * noise + (name.endswith("weight") and "Gemma" not in architecture.name)
-    if architecture.name == "T5GemmaEncoderModel":
+    if architecture.name in ("T5GemmaEncoderModel", "Gemma3TextModel"):
         tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
 

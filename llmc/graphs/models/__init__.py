@@ -1,11 +1,33 @@
-"""The families that llmc knows, one file each."""
+"""The families that llmc knows, one file each, and those that other packages register."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 
+from llmc.base.errors import warn
 from llmc.graphs.config import Config
 from llmc.graphs.family import Family
-from llmc.graphs.models import decilm, gemma2, internlm2, llama, mistral, persimmon, qwen, t5gemma
+from llmc.graphs.models import (
+    bert,
+    decilm,
+    distilbert,
+    eagle3,
+    gemma2,
+    gemma3,
+    granite,
+    internlm2,
+    llama,
+    mistral,
+    modernbert,
+    olmo2,
+    persimmon,
+    phi3,
+    qwen,
+    t5gemma,
+)
+from llmc.graphs.rotary import exact_context
 
+ENTRY_POINTS = "llmc.architectures"
 FAMILIES = [
     llama.LLAMA,
     decilm.DECILM,
@@ -13,9 +35,21 @@ FAMILIES = [
     persimmon.PERSIMMON,
     internlm2.INTERNLM2,
     mistral.MISTRAL,
+    mistral.MIXTRAL,
     qwen.QWEN2,
     qwen.QWEN3,
+    qwen.QWEN3_MOE,
     gemma2.GEMMA2,
+    gemma3.GEMMA3,
+    phi3.PHI3,
+    olmo2.OLMO2,
+    granite.GRANITE,
+    granite.GRANITE_MOE,
+    bert.BERT,
+    bert.ROBERTA,
+    bert.XLM_ROBERTA,
+    distilbert.DISTILBERT,
+    modernbert.MODERNBERT,
 ]
 
 
@@ -26,17 +60,68 @@ class Architecture:
     head: str
     config: Config  # the body's, with the family's defaults filled in
 
+    @staticmethod
+    def of(family: Family, form: str, config: Config) -> "Architecture":
+        if family.section and config.get(family.section) is not None:
+            config = config.section(family.section)
+        config = config.with_defaults(family.defaults)
+        config = family.restate(config) if family.restate else config
+        return Architecture(family.name + form, family, family.forms[form], config)
+
+    @property
+    def context(self) -> int:
+        """The default of --max-seq-len."""
+        return exact_context(self.config)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """Starts of the tensor names that may stay unclaimed."""
+        family = self.family
+        places = [f"{prefix}." if prefix else "" for prefix in {*family.prefixes, ""}]
+        # A tied head's copy, or a language head that this form of the model does not have.
+        generates = self.head == "language" and self.config.flag("is_causal", True)
+        spare_head = f"{family.language_head}." + ("weight" if generates else "")
+        return (*(place + name for place in places for name in family.unused), spare_head)
+
 
 def find_architecture(config: Config) -> Architecture:
     """The one that `architectures` names, or where a config has none, the first form of its `model_type`."""
-    known = {family.name + form: (family, head) for family in FAMILIES for form, head in family.forms.items()}
+    if eagle3.describes_head(config):
+        return Architecture.of(eagle3.EAGLE3, "DraftModel", config)
+    if found := _match(config, FAMILIES):
+        return found
+    registered = _registered()
+    if found := _match(config, registered):
+        return found
+    known = ", ".join(family.name + form for family in FAMILIES + registered for form in family.forms)
+    config.refuse(
+        "architectures" if config.get("architectures") else "model_type",
+        f"one of {known}. A package can add another through the `{ENTRY_POINTS}` entry point: see docs/extending.md",
+    )
+
+
+def _match(config: Config, families: Sequence[Family]) -> Architecture | None:
+    known = {(family.name + form).lower(): (family, form) for family in families for form in family.forms}
     names = config.get("architectures") or [
         name for name, (family, _) in known.items() if config.get("model_type") in family.model_types
     ]
     for name in names if isinstance(names, list) else [names]:
-        for known_name, (family, head) in known.items():
-            if isinstance(name, str) and name.lower() == known_name.lower():
-                if family.section and config.get(family.section) is not None:
-                    config = config.section(family.section)
-                return Architecture(known_name, family, head, config.with_defaults(family.defaults))
-    config.refuse("architectures" if config.get("architectures") else "model_type", "one of " + ", ".join(known))
+        if isinstance(name, str) and name.lower() in known:
+            return Architecture.of(*known[name.lower()], config)
+    return None
+
+
+def _registered() -> list[Family]:
+    """Other packages' families. One package that is broken does not keep the others from working."""
+    families = []
+    for point in entry_points(group=ENTRY_POINTS):
+        try:
+            family = point.load()
+        except Exception as error:
+            warn(f"The architecture `{point.name}` ({point.value}) cannot be loaded: {error!r}.")
+            continue
+        if isinstance(family, Family):
+            families.append(family)
+        else:
+            warn(f"The architecture `{point.name}` ({point.value}) is not an llmc.modeling.Family.")
+    return families

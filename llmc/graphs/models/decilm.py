@@ -3,7 +3,7 @@
 from onnx_ir import Value
 
 from llmc.graphs.config import Config
-from llmc.graphs.family import DECODER_FORMS, Family
+from llmc.graphs.family import Family
 from llmc.graphs.layers import Heads, activation, add, attend, gated_mlp, qkv
 from llmc.graphs.models import llama
 from llmc.graphs.module import Module
@@ -14,7 +14,8 @@ def _form(block: Config, size_key: str) -> str:
     """Whether a sub-block is absent, one matrix or whole. Any other option that is set is refused."""
     form = "absent" if block.flag("no_op") else "linear" if block.flag("replace_with_linear") else "whole"
     if form != "absent":
-        block.unsupported(*(key for key in block.values if key not in ("no_op", "replace_with_linear", size_key)))
+        known = ("no_op", "replace_with_linear", size_key)
+        block.unsupported(*(key for key in block.values if key not in known))
     return form
 
 
@@ -58,4 +59,4 @@ def decilm(model: Module, config: Config) -> Value:
     return model["norm"].rms_norm(x, eps)
 
 
-DECILM = Family("DeciLM", ("nemotron-nas",), decilm, llama.DEFAULTS, DECODER_FORMS)
+DECILM = Family("DeciLM", ("nemotron-nas",), decilm, llama.DEFAULTS)

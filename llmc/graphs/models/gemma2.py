@@ -1,38 +1,61 @@
 """Gemma 2: a norm on each side of every sub-block, soft caps, and a window on alternate layers."""
 
+from collections.abc import Sequence
+
 from onnx_ir import Value
 
 from llmc.graphs.config import Config
-from llmc.graphs.family import DECODER_FORMS, Family
+from llmc.graphs.family import Family
 from llmc.graphs.layers import Heads, activation, add, attend, gated_mlp, qkv, windows
 from llmc.graphs.module import Module
 from llmc.graphs.rotary import rotary
+from llmc.ops import Activation
 
 
-def stack(model: Module, config: Config, x: Value, attention_norms: tuple[str, str], causal: bool) -> Value:
+def stack(
+    model: Module,
+    config: Config,
+    x: Value,
+    spans: Sequence[tuple[int, Value]],
+    *,
+    norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm"),
+    qk_norm: bool = False,
+    causal: bool = True,
+) -> Value:
+    """`spans` holds each layer's window and rotary angles. `norms` names those around attention."""
     heads, eps, bias = Heads.read(config), config.number("rms_norm_eps"), config.flag("attention_bias")
-    function = activation(config, "hidden_activation")
-    scale, softcap = config.number("query_pre_attn_scalar") ** -0.5, config.optional_number("attn_logit_softcapping")
-    angles = rotary(model, config, heads.dim)
+    inner, function = config.size("intermediate_size"), activation(config, "hidden_activation")
+    scale = config.number("query_pre_attn_scalar") ** -0.5
+    cap = config.optional_number("attn_logit_softcapping")
 
-    def norm(module: Module, value: Value) -> Value:
-        return module.rms_norm(value, eps, plus_one=True)
+    def norm(module: Module, value: Value, size: int | None = None) -> Value:
+        return module.rms_norm(value, eps, size, plus_one=True)
 
-    layer_windows = windows(config, lambda layer: layer % 2 == 0)
-    for layer, window in zip(model["layers"].repeat(config.layers), layer_windows, strict=True):
+    for layer, (window, angles) in zip(model["layers"].repeat(config.layers), spans, strict=True):
         attention = layer["self_attn"]
-        q, k, v = qkv(attention, norm(layer[attention_norms[0]], x), heads, bias)
-        mixed = attend(attention, q, k, v, heads, angles, window=window, softcap=softcap, scale=scale, causal=causal)
-        x = add(x, norm(layer[attention_norms[1]], attention["o_proj"].linear(mixed, config.hidden, "row", bias)))
-        normed = norm(layer["pre_feedforward_layernorm"], x)
-        fed = gated_mlp(layer["mlp"], normed, config.size("intermediate_size"), function)
+        q, k, v = qkv(attention, norm(layer[norms[0]], x), heads, bias)
+        if qk_norm:
+            q, k = norm(attention["q_norm"], q, heads.dim), norm(attention["k_norm"], k, heads.dim)
+        mixed = attend(attention, q, k, v, heads, angles, window=window, softcap=cap, scale=scale, causal=causal)
+        x = add(x, norm(layer[norms[1]], attention["o_proj"].linear(mixed, config.hidden, "row", bias)))
+        fed = gated_mlp(layer["mlp"], norm(layer["pre_feedforward_layernorm"], x), inner, function)
         x = layer.output(add(x, norm(layer["post_feedforward_layernorm"], fed)))
     return norm(model["norm"], x)
 
 
+def alternating_spans(model: Module, config: Config) -> list[tuple[int, Value]]:
+    angles = rotary(model, config, Heads.read(config).dim)
+    return [(window, angles) for window in windows(config, lambda layer: layer % 2 == 0)]
+
+
 def gemma2(model: Module, config: Config) -> Value:
-    x = model["embed_tokens"].embed(config, scale=config.hidden**0.5)
-    return stack(model, config, x, ("input_layernorm", "post_attention_layernorm"), causal=True)
+    spans = alternating_spans(model, config)
+    return stack(model, config, model["embed_tokens"].embed(config, scale=config.hidden**0.5), spans)
+
+
+def capped(logits: Value, config: Config) -> Value:
+    cap = config.optional_number("final_logit_softcapping")
+    return Activation("softcap", cap)(logits) if cap else logits
 
 
 DEFAULTS = {
@@ -54,4 +77,4 @@ DEFAULTS = {
     "eos_token_id": 1,
     "default_context": 8192,
 }
-GEMMA2 = Family("Gemma2", ("gemma2",), gemma2, DEFAULTS, DECODER_FORMS, logit_cap="final_logit_softcapping")
+GEMMA2 = Family("Gemma2", ("gemma2",), gemma2, DEFAULTS, logits=capped)

@@ -18,9 +18,11 @@ def internlm2(model: Module, config: Config) -> Value:
     for layer in model["layers"].repeat(config.layers):
         attention = layer["attention"]
         q, k, v = grouped_qkv(attention["wqkv"], layer["attention_norm"].rms_norm(x, eps), heads, bias)
-        x = add(x, attention["wo"].linear(attend(attention, q, k, v, heads, angles), config.hidden, "row", bias))
+        mixed = attend(attention, q, k, v, heads, angles)
+        x = add(x, attention["wo"].linear(mixed, config.hidden, "row", bias))
         normed = layer["ffn_norm"].rms_norm(x, eps)
-        x = layer.output(add(x, gated_mlp(layer["feed_forward"], normed, inner, function, names=("w1", "w3", "w2"))))
+        fed = gated_mlp(layer["feed_forward"], normed, inner, function, names=("w1", "w3", "w2"))
+        x = layer.output(add(x, fed))
     return model["norm"].rms_norm(x, eps)
 
 

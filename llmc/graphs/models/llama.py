@@ -1,44 +1,59 @@
-"""Llama, and the decoder that Mistral and Qwen vary."""
+"""Llama, and the decoder that Mistral, Qwen and Granite vary."""
+
+from collections.abc import Callable
 
 from onnx_ir import Value
 
 from llmc.graphs.config import Config
 from llmc.graphs.family import DECODER_FORMS, Family
-from llmc.graphs.layers import Heads, activation, add, attend, gated_mlp, qkv
+from llmc.graphs.layers import Heads, activation, add, attend, gated_mlp, qkv, scale
 from llmc.graphs.module import Module
 from llmc.graphs.rotary import rotary
+
+# From a layer, its index and its normalised input to what it adds to the residual stream.
+FeedForward = Callable[[Module, int, Value], Value]
+
+
+def mlp(config: Config, bias: bool = False) -> FeedForward:
+    inner, function = config.size("intermediate_size"), activation(config)
+    return lambda layer, index, x: gated_mlp(layer["mlp"], x, inner, function, bias)
 
 
 def decoder(
     model: Module,
     config: Config,
+    feed_forward: FeedForward,
     *,
     qkv_bias: bool = False,
     output_bias: bool = False,
-    mlp_bias: bool = False,
     qk_norm: bool = False,
     interleaved: bool = False,
     layer_windows: list[int] | None = None,
+    embedding_scale: float = 1.0,
+    attention_scale: float | None = None,
+    residual_scale: float = 1.0,
 ) -> Value:
-    heads, eps, function = Heads.read(config), config.number("rms_norm_eps"), activation(config)
+    heads, eps = Heads.read(config), config.number("rms_norm_eps")
     angles = rotary(model, config, heads.dim)
-    x = model["embed_tokens"].embed(config)
-    for layer, window in zip(model["layers"].repeat(config.layers), layer_windows or [0] * config.layers, strict=True):
+    x = model["embed_tokens"].embed(config, embedding_scale, embedding_scale)
+    for index, layer in enumerate(model["layers"].repeat(config.layers)):
         attention = layer["self_attn"]
         q, k, v = qkv(attention, layer["input_layernorm"].rms_norm(x, eps), heads, qkv_bias, interleaved)
         if qk_norm:
-            q, k = attention["q_norm"].rms_norm(q, eps, heads.dim), attention["k_norm"].rms_norm(k, eps, heads.dim)
-        mixed = attend(attention, q, k, v, heads, angles, window=window)
-        x = add(x, attention["o_proj"].linear(mixed, config.hidden, "row", output_bias))
-        normed = layer["post_attention_layernorm"].rms_norm(x, eps)
-        x = layer.output(add(x, gated_mlp(layer["mlp"], normed, config.size("intermediate_size"), function, mlp_bias)))
+            q = attention["q_norm"].rms_norm(q, eps, heads.dim)
+            k = attention["k_norm"].rms_norm(k, eps, heads.dim)
+        window = layer_windows[index] if layer_windows else 0
+        mixed = attend(attention, q, k, v, heads, angles, window=window, scale=attention_scale)
+        x = add(x, scale(attention["o_proj"].linear(mixed, config.hidden, "row", output_bias), residual_scale))
+        fed = feed_forward(layer, index, layer["post_attention_layernorm"].rms_norm(x, eps))
+        x = layer.output(add(x, scale(fed, residual_scale)))
     return model["norm"].rms_norm(x, eps)
 
 
 def llama(model: Module, config: Config) -> Value:
     config.unsupported("rope_interleaved")  # transformers ignores it, and the trainer that wrote it does not
     bias = config.flag("attention_bias")
-    return decoder(model, config, qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
+    return decoder(model, config, mlp(config, config.flag("mlp_bias")), qkv_bias=bias, output_bias=bias)
 
 
 DEFAULTS = {

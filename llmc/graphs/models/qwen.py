@@ -1,11 +1,12 @@
-"""Qwen2 (Llama with q, k and v biases) and Qwen3 (Llama with norms on the q and k heads)."""
+"""Qwen2 (Llama with q, k and v biases), Qwen3 (with norms on the q and k heads) and Qwen3 with experts."""
 
 from onnx_ir import Value
 
 from llmc.graphs.config import Config
-from llmc.graphs.family import DECODER_FORMS, Family
+from llmc.graphs.experts import expert_count, experts
+from llmc.graphs.family import Family
 from llmc.graphs.layers import windows
-from llmc.graphs.models import llama
+from llmc.graphs.models import llama, mistral
 from llmc.graphs.module import Module
 
 
@@ -18,12 +19,31 @@ def _windows(config: Config) -> list[int]:
 
 
 def qwen2(model: Module, config: Config) -> Value:
-    return llama.decoder(model, config, qkv_bias=True, layer_windows=_windows(config))
+    return llama.decoder(model, config, llama.mlp(config), qkv_bias=True, layer_windows=_windows(config))
+
+
+def _decoder(model: Module, config: Config, feed_forward: llama.FeedForward, sizes: list[int] | None) -> Value:
+    bias = config.flag("attention_bias")
+    return llama.decoder(
+        model, config, feed_forward, qkv_bias=bias, output_bias=bias, qk_norm=True, layer_windows=sizes
+    )
 
 
 def qwen3(model: Module, config: Config) -> Value:
-    bias = config.flag("attention_bias")
-    return llama.decoder(model, config, qkv_bias=bias, output_bias=bias, qk_norm=True, layer_windows=_windows(config))
+    return _decoder(model, config, llama.mlp(config), _windows(config))
+
+
+def qwen3_moe(model: Module, config: Config) -> Value:
+    dense_layers, step = config.indices("mlp_only_layers"), config.size("decoder_sparse_step")
+    count = expert_count(config, "num_local_experts" if config.get("num_local_experts") else "num_experts")
+    inner, normalize = config.size("moe_intermediate_size"), config.flag("norm_topk_prob")
+
+    def mixture(layer: Module, index: int, x: Value) -> Value:
+        if index in dense_layers or (index + 1) % step:
+            return llama.mlp(config)(layer, index, x)
+        return experts(layer["mlp"], x, layer["mlp.gate"].linear(x, count, "router"), config, inner, normalize)
+
+    return _decoder(model, config, mixture, mistral.one_window(config) if config.flag("use_sliding_window") else None)
 
 
 DEFAULTS = {
@@ -36,5 +56,17 @@ DEFAULTS = {
     "eos_token_id": None,
     "default_context": 32768,
 }
-QWEN2 = Family("Qwen2", ("qwen2",), qwen2, DEFAULTS, DECODER_FORMS)
-QWEN3 = Family("Qwen3", ("qwen3",), qwen3, {**DEFAULTS, "head_dim": 128}, DECODER_FORMS)
+MOE_DEFAULTS = {
+    **DEFAULTS,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+    "decoder_sparse_step": 1,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+QWEN2 = Family("Qwen2", ("qwen2",), qwen2, DEFAULTS)
+QWEN3 = Family("Qwen3", ("qwen3",), qwen3, {**DEFAULTS, "head_dim": 128})
+QWEN3_MOE = Family("Qwen3Moe", ("qwen3_moe",), qwen3_moe, MOE_DEFAULTS)

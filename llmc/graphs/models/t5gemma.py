@@ -10,8 +10,10 @@ from llmc.graphs.module import Module
 
 def encoder(model: Module, config: Config) -> Value:
     scale = config.hidden**0.5  # unlike Gemma 2, it scales given embeddings too
+    spans = gemma2.alternating_spans(model, config)
     x = model["embed_tokens"].embed(config, scale=scale, embeds_scale=scale)
-    return gemma2.stack(model, config, x, ("pre_self_attn_layernorm", "post_self_attn_layernorm"), causal=False)
+    norms = ("pre_self_attn_layernorm", "post_self_attn_layernorm")
+    return gemma2.stack(model, config, x, spans, norms=norms, causal=False)
 
 
 T5GEMMA = Family(
@@ -22,5 +24,5 @@ T5GEMMA = Family(
     forms=dict.fromkeys(("EncoderModel", "ForConditionalGeneration", "Model", "Encoder"), "none"),
     prefixes=("model.encoder", "encoder", "model", ""),
     section="encoder",
-    unused=("model.decoder.", "decoder.", "lm_head."),
+    unused=("model.decoder.", "decoder."),
 )

@@ -15,6 +15,7 @@ from llmc.graphs.passes.quantize import quantize
 from llmc.graphs.passes.quantize_cache import quantize_cache
 from llmc.graphs.passes.shard import obstacle, shard
 from llmc.graphs.passes.stages import balance, cut_points, cut_stages
+from llmc.graphs.verify import verify
 from llmc.lora.adapter import Adapter
 
 
@@ -23,9 +24,12 @@ def transform_model(
 ) -> None:
     """The passes over the whole model, in place."""
     merge_adapter(graph, adapter, options)
+    verify(graph, "merging the adapter")
     quantize(graph, options)
+    verify(graph, "quantising")
     if options.kv_dtype == "fp8":
         quantize_cache(graph, cache_scales)
+        verify(graph, "quantising the cache")
 
 
 def rank_graphs(graph: ir.Graph, options: BuildOptions, adapter: Adapter | None) -> Iterator[tuple[int, ir.Graph]]:
@@ -35,11 +39,16 @@ def rank_graphs(graph: ir.Graph, options: BuildOptions, adapter: Adapter | None)
     cuts: list[str] = []
     for index in range(options.tp):
         part = shard(graph, index, options.tp)
+        verify(part, "dividing it among ranks")
         pack(part)
+        verify(part, "packing")
         add_adapter_slots(part, adapter, options)
+        verify(part, "adding adapter slots")
         cuts = cuts or balance(part, options.pp)  # shards may differ in size, and must be cut alike
         for stage, piece in enumerate(cut_stages(part, cuts)):
+            verify(piece, "cutting it into stages", whole=not cuts)
             fuse(piece)
+            verify(piece, "fusing", whole=not cuts)
             yield stage * options.tp + index, piece
 
 

@@ -7,12 +7,14 @@ from functools import lru_cache
 import numpy as np
 import onnx_ir as ir
 
+from llmc.base.errors import LlmcError, some
 from llmc.format.graph import prune
 from llmc.format.options import BuildOptions
+from llmc.graphs.mixture import mixtures
 from llmc.graphs.projection import projections, reproject
 from llmc.lora.adapter import Adapter, Factors, short
 from llmc.weights.matrix import Matrix
-from llmc.weights.recipes import Array, Weight, cast
+from llmc.weights.recipes import DTYPES, Array, Weight, cast
 
 UNMERGED = "unmerged_modules"
 
@@ -24,25 +26,39 @@ def merge_adapter(graph: ir.Graph, adapter: Adapter | None, options: BuildOption
     """Rounding again would lose much of the change to a quantised matrix, so those are left to a Lora op."""
     if adapter is None:
         return
+    _refuse_experts(graph, adapter)
     origins = [projection.matrix.origins[0] for _, projection in projections(graph)]
-    factors, unmerged = adapter.fit({short(origin.module): origin.shape for origin in origins}), set()
+    factors = adapter.fit({short(origin.module): origin.shape for origin in origins})
+    unmerged = set()
     for node, projection in projections(graph):
         module = short(projection.matrix.origins[0].module)
         if module in factors and projection.matrix.format == "dense":
-            reproject(node, replace(projection, matrix=_merged(projection.matrix, factors[module])))
+            merged = _merged(projection.matrix, factors[module], DTYPES[options.dtype])
+            reproject(node, replace(projection, matrix=merged))
         elif module in factors:
             unmerged.add(module)
     graph.metadata_props[UNMERGED] = json.dumps(sorted(unmerged))
     prune(graph)
 
 
-def _merged(matrix: Matrix, factors: Factors) -> Matrix:
+def _refuse_experts(graph: ir.Graph, adapter: Adapter) -> None:
+    changed = [name for name in adapter.factors if {"experts", "input_linear", "output_linear"} & {*name.split(".")}]
+    if changed and any(mixtures(graph)):
+        raise LlmcError(
+            f"The adapter {adapter.folder} changes experts ({some(changed)}), which llmc does not adapt. "
+            "Merge it into the checkpoint with PEFT's merge_and_unload, and build that."
+        )
+
+
+def _merged(matrix: Matrix, factors: Factors, dtype: np.dtype) -> Matrix:
+    """In the engine's dtype: a narrower type that the checkpoint had would round the change away."""
     (origin,), base = matrix.origins, matrix.data
 
     def rows(start: int, stop: int) -> Array:
         left, right = _read(factors)
-        return cast(base.rows(start, stop).astype(np.float32) + left[origin.rows[start:stop]] @ right, base.dtype)
+        change = left[origin.rows[start:stop]] @ right[:, slice(*origin.columns)]
+        return cast(base.rows(start, stop).astype(np.float32) + change, dtype)
 
     # A tied head is named after the table, and parts ways with it here.
     name = matrix.name if matrix.name.startswith(origin.module) else origin.module
-    return replace(matrix, name=f"{name}:merged", data=Weight(base.shape, base.dtype, rows))
+    return replace(matrix, name=f"{name}:merged", data=Weight(base.shape, dtype, rows))

@@ -1,10 +1,13 @@
 """Joins Linears that read the same input, so that q, k and v, or gate and up, are one product."""
 
+from dataclasses import replace as changed
+
+import numpy as np
 import onnx_ir as ir
 
 from llmc.format.graph import inputs, prune, replace
 from llmc.graphs.projection import Projection, projections
-from llmc.ops import Split
+from llmc.ops import Spec, Split
 from llmc.weights.matrix import join
 from llmc.weights.recipes import concat
 
@@ -15,12 +18,22 @@ def pack(graph: ir.Graph) -> None:
         if projection.role == "column":
             siblings.setdefault(inputs(node)[0], []).append((node, projection))
     for x, group in siblings.items():
-        nodes, parts = zip(*group, strict=True)
+        nodes = [node for node, _ in group]
+        parts = _in_one_dtype([projection for _, projection in group], Spec.of(x).dtype.numpy())
         first = parts[0]
-        alike = all(first.matrix.joins(part.matrix) and bool(first.bias) == bool(part.bias) for part in parts)
+        biases = [part.bias for part in parts if part.bias]
+        alike = all(first.matrix.joins(part.matrix) for part in parts) and len(biases) in (0, len(parts))
         if len(parts) > 1 and alike:
-            bias = first.bias and concat([part.bias for part in parts])
+            bias = concat(biases) if biases else None
             packed = Projection(join([part.matrix for part in parts]), bias, "column")(x, nodes[0])
             split = Split(tuple(part.matrix.outputs for part in parts)).node(packed, before=nodes[0])
             replace([node.outputs[0] for node in nodes], split.outputs)
     prune(graph)
+
+
+def _in_one_dtype(parts: list[Projection], dtype: np.dtype) -> list[Projection]:
+    """Merging an adapter widens some stored 16-bit matrices. Their siblings follow, to remain one product."""
+    dense = [part.matrix.data.dtype for part in parts if part.matrix.format == "dense"]
+    if len(dense) < len(parts) or len(set(dense)) == 1:
+        return parts
+    return [changed(part, matrix=part.matrix.widened(dtype)) for part in parts]

@@ -9,18 +9,16 @@ from typing import TYPE_CHECKING
 from onnx_ir import Value
 
 from llmc.ops.base import Op, Spec
+from llmc.ops.emitter import Lowering
 from llmc.ops.experts.lowering import mix
-from llmc.ops.lowering import Lowering
+from llmc.ops.experts.settings import Routed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_EXPERTS = 1024
-MAX_TOP_K = 32
-
 
 @dataclass(frozen=True)
-class Experts(Op):
+class Experts(Routed, Op):
     """The sum of `weight * down(function(gate(x)) * factor(x))` over a token's `top_k` largest logits.
 
     Ties go to the lower expert. The weights are the softmax of all logits, or with `normalize` of the chosen ones.
@@ -30,24 +28,11 @@ class Experts(Op):
     Inputs: x, logits, then the data, the scales and the zero points, each of `up` and then of `down`.
     """
 
-    top_k: int
-    normalize: int
-    function: str
-    format: str = "dense"
-    round_input: int = 0
-
     def infer(self, x: Spec, logits: Spec, up: Spec, down: Spec, *rest: Spec | None) -> list[Spec]:
         return [x]
 
     def lower(self, b: Lowering, *inputs: Value) -> Sequence[Value]:
         return [mix(b, self, *inputs)]
-
-    def scratch_parts(self, tokens: int, experts: int, inner: int, hidden: int, element_bytes: int) -> list[int]:
-        """Bytes for the choices, their weights, each expert's count and list of them, and the two products."""
-        choices = tokens * self.top_k
-        sizes = [4 * choices, 4 * choices, 4 * experts, 4 * experts * tokens]
-        sizes += [choices * inner * element_bytes, choices * hidden * element_bytes]
-        return [size + -size % 256 for size in sizes]
 
     def scratch_bytes(self, x: Spec, logits: Spec, up: Spec, *rest: Spec | None) -> int:
         tokens, experts = logits.shape

@@ -7,7 +7,7 @@ alone, so a step can be captured. Programs with no choices to serve end before t
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,11 +17,8 @@ from torch import Tensor
 from llmc.ops import device
 from llmc.ops.activation.kernels import activate
 from llmc.ops.device import await_inputs, carve
-from llmc.ops.linear.formats import load_matrix
-from llmc.weights.matrix import BITS
-
-if TYPE_CHECKING:
-    from llmc.ops.experts import Experts
+from llmc.ops.experts.settings import Routed
+from llmc.ops.linear.formats import group_size, load_matrix
 
 
 class _Routing(NamedTuple):
@@ -31,7 +28,7 @@ class _Routing(NamedTuple):
 
 
 def experts(
-    op: Experts, out: Tensor, scratch: Tensor, x: Tensor, logits: Tensor, up: Tensor, down: Tensor,
+    op: Routed, out: Tensor, scratch: Tensor, x: Tensor, logits: Tensor, up: Tensor, down: Tensor,
     up_scale: Tensor | None = None, down_scale: Tensor | None = None,
     up_zero: Tensor | None = None, down_zero: Tensor | None = None,
 ) -> None:  # fmt: skip
@@ -65,7 +62,7 @@ def experts(
 
 
 def _product(
-    op: Experts, routing: _Routing, out: Tensor, x: Tensor,
+    op: Routed, routing: _Routing, out: Tensor, x: Tensor,
     data: Tensor, scale: Tensor | None, zero: Tensor | None, gated: bool,
 ) -> None:  # fmt: skip
     (count, tokens), (choices, outputs), columns = routing.queues.shape, out.shape, x.shape[1]
@@ -77,13 +74,13 @@ def _product(
     device.run(
         _expert_product, (tiles * triton.cdiv(outputs, rows),), out, x, data, scale, zero, *routing,
         tokens, x.stride(0), OUTPUTS=outputs, COLUMNS=columns, FORMAT=op.format,
-        GROUP=0 if scale is None else columns // scale.shape[1], INTEGERS=op.format in BITS,
+        GROUP=group_size(op.format, data, scale),
         FUNCTION=op.function, GATED=gated, EXPERTS=count, EXPERT_BLOCK=triton.next_power_of_2(count),
         TOP_K=op.top_k, TILE=tile, ROWS=rows, BLOCK=block, num_warps=8 if tile == 64 else 4, num_stages=3,
     )  # fmt: skip
 
 
-def _tiles(op: Experts, tokens: int, count: int, columns: int, element_bytes: int) -> tuple[int, int, int]:
+def _tiles(op: Routed, tokens: int, count: int, columns: int, element_bytes: int) -> tuple[int, int, int]:
     """Choices, matrix rows and matrix columns per tile. A tile holds whole quantisation groups, of up to 128."""
     if tokens == 1:
         return 1, 64 if device.INTERPRETED else 8, max(128, min(triton.next_power_of_2(columns), 512))
@@ -141,22 +138,6 @@ def _enqueue(
 
 
 @triton.jit
-def _weights(
-    data: tl.tensor, scale: tl.tensor, zero: tl.tensor, rows: tl.tensor, start: int,
-    COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INTEGERS: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A tile with its scales applied, unless a row has only one."""
-    if INTEGERS:
-        tile = load_matrix(data, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
-    else:
-        tile = load_matrix(data, None, None, rows, start, COLUMNS, FORMAT, 0, BLOCK)
-        if FORMAT == "fp8" and GROUP < COLUMNS:
-            groups = tl.minimum(start + tl.arange(0, BLOCK)[None, :], COLUMNS - 1) // GROUP
-            tile = tile.to(tl.float32) * tl.load(scale + rows[:, None] * (COLUMNS // GROUP) + groups)
-    return tile
-
-
-@triton.jit
 def _accumulate(total: tl.tensor, values: tl.tensor, tile: tl.tensor) -> tl.tensor:
     if values.shape[0] == 1:
         total += tl.sum(tile.to(tl.float32) * values.to(tl.float32), 1)[None, :]
@@ -169,7 +150,7 @@ def _accumulate(total: tl.tensor, values: tl.tensor, tile: tl.tensor) -> tl.tens
 def _expert_product(
     out: tl.tensor, x: tl.tensor, data: tl.tensor, scale: tl.tensor, zero: tl.tensor,
     chosen: tl.tensor, counts: tl.tensor, queues: tl.tensor, tokens: int, x_stride: int,
-    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INTEGERS: tl.constexpr,
+    OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -200,12 +181,12 @@ def _expert_product(
     for start in range(0, COLUMNS, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         values = tl.load(x_rows + columns, columns < COLUMNS, 0.0)
-        weights = _weights(data, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, INTEGERS, BLOCK)
+        weights = load_matrix(data, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
         y = _accumulate(y, values, weights)
         if GATED:
-            weights = _weights(data, scale, zero, OUTPUTS + rows, start, COLUMNS, FORMAT, GROUP, INTEGERS, BLOCK)
+            weights = load_matrix(data, scale, zero, OUTPUTS + rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
             factor = _accumulate(factor, values, weights)
-    if FORMAT == "fp8" and GROUP == COLUMNS:
+    if FORMAT == "fp8" and GROUP == 0:  # one scale for each row
         y *= tl.load(scale + rows)[None, :]
         if GATED:
             factor *= tl.load(scale + OUTPUTS + rows)[None, :]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType, Value
@@ -10,16 +10,14 @@ from onnx_ir import DataType, Value
 from llmc.format.graph import width
 from llmc.ops.activation import Activation
 from llmc.ops.base import Spec
-from llmc.ops.lowering import Lowering
+from llmc.ops.emitter import Lowering
+from llmc.ops.experts.settings import Routed
 from llmc.weights.matrix import BITS
-
-if TYPE_CHECKING:
-    from llmc.ops.experts import Experts
 
 
 def mix(
     b: Lowering,
-    op: Experts,
+    op: Routed,
     x: Value,
     logits: Value,
     up: Value,
@@ -56,7 +54,7 @@ def mix(
     return b.cast(total, dtype)
 
 
-def _route(b: Lowering, op: Experts, logits: Value) -> tuple[Value, Value]:
+def _route(b: Lowering, op: Routed, logits: Value) -> tuple[Value, Value]:
     """Each token's experts and their weights, `[tokens, top_k]`."""
     logits = b.cast(logits, DataType.FLOAT)
     best, chosen = b.TopK(logits, [op.top_k], outputs=2)

@@ -1,0 +1,120 @@
+"""BERT, RoBERTa and XLM-RoBERTa: learned positions, token types, and a LayerNorm after each residual sum."""
+
+from dataclasses import replace
+
+import numpy as np
+from onnx_ir import Value
+
+from llmc.base.errors import LlmcError
+from llmc.graphs.config import Config
+from llmc.graphs.family import ENCODER_FORMS, Family
+from llmc.graphs.heads import hidden_rows
+from llmc.graphs.layers import Heads, activation, add, attend, qkv
+from llmc.graphs.module import Module
+from llmc.graphs.projection import Projection
+from llmc.ops import Activation
+from llmc.weights.recipes import Weight
+
+
+def embeddings(module: Module, config: Config, eps: float, types: int, skipped: int = 0) -> Value:
+    """The sum of a token's, its position's and its type's rows. The first position's is row `skipped`."""
+    tracer = module.tracer
+    if tracer.max_seq_len > config.context:
+        raise LlmcError(
+            f"This model has learned {config.context} positions, so --max-seq-len cannot be {tracer.max_seq_len}."
+        )
+    x = module["word_embeddings"].embed(config, tap=False)
+    positions = module["position_embeddings"].projection(skipped + config.context, config.hidden, "whole")
+    if skipped:
+        positions = positions.take_rows(skipped + np.arange(config.context), f"[{skipped}:]")
+    if types == 1:
+        row = module.tensor("token_type_embeddings.weight", 1, config.hidden)
+        positions = _plus_row(positions, row, tracer.dtype)
+    elif types:
+        table = module["token_type_embeddings"].projection(types, config.hidden, "whole")
+        x = add(x, tracer.look_up(table, "token_types"))
+    return module.output(module["LayerNorm"].layer_norm(add(x, tracer.look_up(positions, "positions")), eps))
+
+
+def _plus_row(table: Projection, row: Weight, dtype: np.dtype) -> Projection:
+    """With a single token type, its row joins the positions' and the graph reads no types."""
+    data = table.matrix.data.astype(np.float32).map(lambda rows: rows + row.read().astype(np.float32))
+    return replace(table, matrix=replace(table.matrix, data=data.astype(dtype)))
+
+
+def bert(model: Module, config: Config, skipped: int = 0) -> Value:
+    config.unsupported("is_decoder", "is_causal", "add_cross_attention")
+    config.choice("position_embedding_type", ("absolute",), "absolute")
+    heads, eps, function = Heads.plain(config), config.number("layer_norm_eps"), activation(config)
+    x = embeddings(model["embeddings"], config, eps, config.size("type_vocab_size"), skipped)
+    for layer in model["encoder.layer"].repeat(config.layers):
+        attention = layer["attention"]
+        q, k, v = qkv(attention["self"], x, heads, bias=True, names=("query", "key", "value"))
+        mixed = attend(attention, q, k, v, heads, None, causal=False)
+        x = add(x, attention["output.dense"].linear(mixed, config.hidden, "row", bias=True))
+        x = attention["output.LayerNorm"].layer_norm(x, eps)
+        inner = layer["intermediate.dense"].linear(x, config.size("intermediate_size"), "column", bias=True)
+        x = add(x, layer["output.dense"].linear(function(inner), config.hidden, "row", bias=True))
+        x = layer.output(layer["output.LayerNorm"].layer_norm(x, eps))
+    return x
+
+
+def roberta(model: Module, config: Config) -> Value:
+    return bert(model, config, skipped=config.size("pad_token_id", least=0) + 1)
+
+
+def _restate_roberta(config: Config) -> Config:
+    """Positions count from after the padding token's id, and `max_position_embeddings` includes those before."""
+    skipped = config.size("pad_token_id", least=0) + 1
+    rows = config.size("max_position_embeddings", least=skipped + 2)
+    return config.with_values(max_position_embeddings=rows - skipped)
+
+
+def _bert_pooler(root: Module, model: Module, state: Value, config: Config) -> Value:
+    return Activation("tanh")(model["pooler.dense"].linear(hidden_rows(state), config.hidden, "head", bias=True))
+
+
+def _roberta_pooler(root: Module, model: Module, state: Value, config: Config) -> Value:
+    return Activation("tanh")(root["classifier.dense"].linear(hidden_rows(state), config.hidden, "head", bias=True))
+
+
+DEFAULTS = {
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "hidden_act": "gelu",
+    "max_position_embeddings": 512,
+    "type_vocab_size": 2,
+    "layer_norm_eps": 1e-12,
+}
+BERT = Family(
+    "Bert",
+    ("bert",),
+    bert,
+    DEFAULTS,
+    forms={**ENCODER_FORMS, "ForPreTraining": "none"},
+    prefixes=("bert", ""),
+    embedding="embeddings.word_embeddings",
+    language_head="cls",
+    scores="classifier",
+    unused=("pooler.", "embeddings.position_ids", "embeddings.token_type_ids"),
+    pooler=_bert_pooler,
+)
+XLM_ROBERTA = replace(
+    BERT,
+    name="XLMRoberta",
+    model_types=("xlm-roberta",),
+    body=roberta,
+    defaults={**DEFAULTS, "pad_token_id": 1},
+    forms=ENCODER_FORMS,
+    prefixes=("roberta", ""),
+    language_head="lm_head",
+    scores="classifier.out_proj",
+    restate=_restate_roberta,
+    pooler=_roberta_pooler,
+)
+ROBERTA = replace(
+    XLM_ROBERTA, name="Roberta", model_types=("roberta",), defaults={**XLM_ROBERTA.defaults, "vocab_size": 50265}
+)

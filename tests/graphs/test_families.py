@@ -1,0 +1,193 @@
+"""Encoders, mixtures of experts and the newer decoders against transformers, which also writes their weights."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+import llmc
+from llmc.format.manifest import read_manifest
+from tests.support import reference
+from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
+from tests.support.oracles import TOLERANCE
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*longrope")
+
+NAMES = list(CONFIGS)[list(CONFIGS).index("gemma3") :]
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+TWO_ROPES = {
+    "full_attention": {**LINEAR, "rope_theta": 300.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+}
+LAYER_TYPES = ["full_attention", "sliding_attention"]
+
+# A tiny config, the class that it is saved as, and the keys that change.
+VARIANTS = {
+    **{name: (name, None, {}) for name in NAMES},
+    "bert-bare": ("bert", "BertModel", {"hidden_act": "gelu_new", "layer_norm_eps": 1e-2}),
+    "bert-pretraining": ("bert", "BertForPreTraining", {"type_vocab_size": 1}),
+    "roberta-masked": ("xlm-roberta", "RobertaForMaskedLM", {"model_type": "roberta", "type_vocab_size": 2}),
+    "distilbert-masked": ("distilbert", "DistilBertForMaskedLM", {"activation": "relu"}),
+    "modernbert-masked": ("modernbert", "ModernBertForMaskedLM", {"local_rope_theta": 30.0, "rope_scaling": LINEAR}),
+    "modernbert-biased": (
+        "modernbert",
+        None,
+        dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+        | {"classifier_pooling": "cls", "rope_parameters": TWO_ROPES, "layer_types": LAYER_TYPES[::-1]},
+    ),
+    "gemma3-scaled": ("gemma3", None, {"rope_scaling": LINEAR, "rope_theta": 300.0, "rope_local_base_freq": 40.0}),
+    "gemma3-two-ropes": (
+        "gemma3",
+        "Gemma3TextForSequenceClassification",
+        {"rope_parameters": TWO_ROPES, "layer_types": LAYER_TYPES, "attn_logit_softcapping": 1.0},
+    ),
+    "phi3-window": ("phi3", None, {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 5}),
+    "olmo2-biased": ("olmo2", None, {"attention_bias": True, "num_key_value_heads": 4}),
+    "granite-biased": ("granite", None, {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "mixtral-window": ("mixtral", "MixtralForSequenceClassification", {"sliding_window": 5, "pad_token_id": 0}),
+    "qwen3-moe-sparse": (
+        "qwen3-moe",
+        None,
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": True}
+        | {"use_sliding_window": True, "sliding_window": 5, "head_dim": 8},
+    ),
+    "mistral-bidirectional": ("mistral", None, {"is_causal": False}),
+    "qwen3-bidirectional": ("qwen3", "Qwen3ForSequenceClassification", {"is_causal": False, "pad_token_id": 0}),
+}
+
+
+def randomised(model):
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.data = torch.randn_like(weight) * 1.5 / weight.shape[-1] ** 0.5
+        else:
+            weight.data = 0.3 * torch.randn_like(weight) + (name.endswith("weight") and "Gemma" not in str(type(model)))
+    return model.eval()
+
+
+def saved(folder, base, name=None, changes=(), **options):
+    """A random model, and its folder with the config as given here, not as transformers restates it."""
+    values = json.dumps({**CONFIGS[base], **({"architectures": [name]} if name else {}), **dict(changes)})
+    config = transformers.AutoConfig.for_model(**json.loads(values), attn_implementation="eager")
+    model = randomised(getattr(transformers, config.architectures[0])(config))
+    model.save_pretrained(folder, **options)
+    (folder / "config.json").write_text(values)
+    return model
+
+
+def close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE)
+
+
+def assert_matches(engine, model):
+    """Every head, for token ids and for given embeddings, in one ragged batch."""
+    prompts = [*random_prompts(37, 3), np.random.RandomState(0).standard_normal((5, 64)).astype(np.float32)]
+    body = getattr(model, "language_model", model).base_model
+    states = [reference.forward(body, prompt).last_hidden_state[0].numpy() for prompt in prompts]
+    close(engine.hidden(prompts[0]), states[0])
+    settings = model.config.get_text_config()
+    bidirectional = getattr(settings, "use_bidirectional_attention", False) or "bert" in settings.model_type
+    causal = getattr(settings, "is_causal", True) and not bidirectional
+    pooled = np.stack([state[-1] if causal else state.mean(axis=0) for state in states])
+    close(engine.embed(prompts), pooled / np.linalg.norm(pooled, axis=1, keepdims=True))
+    assert ("classify" in engine.heads) == ("Classification" in type(model).__name__)
+    if "classify" in engine.heads:
+        close(engine.classify(prompts), np.concatenate([reference.logits(model, p)[None] for p in prompts]))
+    assert ("generate" in engine.heads) == (model.can_generate() and causal)
+    if "generate" in engine.heads:
+        close(engine.logits(prompts[2]), reference.logits(model, prompts[2]))
+        (completion,) = engine.generate(prompts[0], max_tokens=3, ignore_eos=True)
+        assert completion.token_ids == reference.greedy(model, prompts[0], 3)
+
+
+def check(folder, model, target="cpu", **options):
+    with llmc.load(llmc.build(folder, folder / "engine", target, "float32", **options), max_batch_size=64) as engine:
+        assert_matches(engine, model)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cpu(tmp_path, variant):
+    check(tmp_path, saved(tmp_path, *VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "granite-moe"])
+def test_experts_stacked_as_transformers_holds_them(tmp_path, name):
+    model = saved(tmp_path, name, save_original_format=False)
+    assert any(key.endswith("experts.gate_up_proj") for key in load_file(tmp_path / "model.safetensors"))
+    check(tmp_path, model)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("granite-moe", "bert") else pytest.param(name, marks=pytest.mark.models) for name in NAMES],
+)
+def test_cuda(tmp_path, name):
+    check(tmp_path, saved(tmp_path, name), "cuda")
+
+
+def test_the_text_half_of_a_multimodal_gemma3(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = {key: value for key, value in CONFIGS["gemma3"].items() if key != "architectures"}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, attn_implementation="eager")
+    model = randomised(transformers.Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    check(tmp_path, model)
+
+
+def test_longrope_is_exact_on_either_side_of_its_trained_context(tmp_path):
+    scaling = {key: value for key, value in CONFIGS["phi3"]["rope_scaling"].items() if key != "factor"}
+    changes = {"original_max_position_embeddings": 40, "rope_scaling": scaling | {"type": "su"}}
+    model, prompts = saved(tmp_path, "phi3", None, changes), random_prompts(40, 41)
+    for prompt, length, warning in zip(prompts, (None, 256), ("is 40 tokens", "Shorter prompts"), strict=True):
+        with pytest.warns(match=warning):
+            folder = llmc.build(tmp_path, tmp_path / f"engine-{length}", "cpu", max_seq_len=length)
+        assert read_manifest(folder).max_seq_len == (length or 40)
+        with llmc.load(folder) as engine:
+            close(engine.logits(prompt), reference.logits(model, prompt))
+
+
+def test_a_tied_model_that_stores_only_its_head(tmp_path, tiny):
+    tensors = random_tensors(CONFIGS["llama-tied"])
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    check(write_checkpoint(tmp_path, CONFIGS["llama-tied"], tensors), reference.reference_model(tiny("llama-tied")))
+
+
+def test_a_language_model_without_its_head_embeds(tmp_path, tiny):
+    tensors = random_tensors(CONFIGS["llama"])
+    del tensors["lm_head.weight"]
+    with pytest.warns(match="no lm_head"):
+        check(write_checkpoint(tmp_path, CONFIGS["llama"], tensors), reference.reference_model(tiny("llama")).model)
+
+
+def test_the_first_bert_checkpoints_names(tmp_path, tiny):
+    tensors = {
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): tensor
+        for name, tensor in random_tensors(CONFIGS["bert"]).items()
+    }
+    tensors["bert.embeddings.position_ids"] = np.arange(256)[None]
+    check(write_checkpoint(tmp_path, CONFIGS["bert"], tensors), reference.reference_model(tiny("bert")))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options", "message"),
+    [
+        ("bert", {"position_embedding_type": "relative_key"}, {}, "position_embedding_type"),
+        ("bert", {"is_decoder": True}, {}, "is_decoder"),
+        ("bert", {"num_attention_heads": 6}, {}, "num_attention_heads"),
+        ("bert", {"architectures": ["BertForTokenClassification"]}, {}, "docs/extending.md"),
+        ("xlm-roberta", {}, {"max_seq_len": 255}, "learned 254 positions"),
+        ("gemma3", {"rope_parameters": LINEAR}, {}, "full_attention and sliding_attention"),
+        ("phi3", {"partial_rotary_factor": 1.0}, {}, "short_factor.* a list of 8 numbers"),
+        ("mixtral", {"num_experts_per_tok": 5}, {}, "num_experts_per_tok.* from 1 to 4"),
+        ("mixtral", {"num_local_experts": 3}, {}, "gate.weight.* shape"),
+    ],
+)
+def test_refusals(tmp_path, name, changes, options, message):
+    write_checkpoint(tmp_path, {**CONFIGS[name], **changes}, random_tensors(CONFIGS[name]))
+    with pytest.raises(llmc.LlmcError, match=message):
+        llmc.build(tmp_path, tmp_path / "engine", "cpu", **options)
