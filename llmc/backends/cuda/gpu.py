@@ -1,9 +1,12 @@
 """The device that an engine runs on: a GPU, or the host under Triton's interpreter."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 from llmc.backends.executor import out_of_memory
@@ -13,22 +16,17 @@ from llmc.base.memory import free_host_bytes
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
 from llmc.ops.device import INTERPRETED
+from llmc.weights.recipes import Array
 
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    precision = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = precision
+_POOLED_STREAMS = 32  # what torch has on each GPU, and hands out in turn
+_stream_owners: "WeakValueDictionary[int, Gpu]" = WeakValueDictionary()
+_stream_lock = threading.Lock()
 
 
 class Gpu:
     def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers = ALONE) -> None:
         self.real, self.peers = not INTERPRETED, peers
-        self._forbids_tf32 = manifest.dtype == "float32"
+        self.captures = self.real and peers.capturable
         self._graphs: list[torch.cuda.CUDAGraph] = []
         if INTERPRETED:
             if manifest.dtype == "bfloat16":
@@ -36,13 +34,14 @@ class Gpu:
                     "Triton's interpreter computes bfloat16 wrongly. "
                     f"Run: {manifest.rebuild_command(folder, dtype='float32')}"
                 )
-            self.device = torch.device("cpu")
+            self.device, self.name = torch.device("cpu"), "interpreter"
             return
         if options.device == "cpu" or not torch.cuda.is_available():
+            why = "was told to use the CPU" if options.device == "cpu" else "sees none"
+            rebuild = manifest.rebuild_command(folder, target="cpu", dtype=None, gpu_arch=None)
             raise LlmcError(
-                f"This engine is for {manifest.target} and needs a CUDA GPU; torch {torch.__version__} "
-                f"{'was told to use the CPU' if options.device == 'cpu' else 'sees none'}. "
-                f"For this machine run: {manifest.rebuild_command(folder, target='cpu', dtype=None, gpu_arch=None)}"
+                f"This engine is for {manifest.target} and needs a CUDA GPU; torch {torch.__version__} {why}. "
+                f"For this machine run: {rebuild}"
             )
         if options.gpu_index >= torch.cuda.device_count():
             raise LlmcError(f"There is no GPU {options.gpu_index}: {torch.cuda.device_count()} are visible.")
@@ -53,17 +52,31 @@ class Gpu:
             raise LlmcError(
                 f"This engine needs sm_{needed} or later, and GPU {options.gpu_index} is sm_{major}{minor}."
             )
-        self._stream = torch.cuda.Stream(self.device)
+        self.name = torch.cuda.get_device_name(self.device)
+        self._stream = self._claim_stream()
+        # Or each graph keeps a cuBLAS workspace of its own. They may share, since they run one at a time.
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def _claim_stream(self) -> torch.cuda.Stream:
+        """One that no other engine has: a capture would record its work, and closing frees its workspace.
+
+        Other code in the process gets streams of normal priority unless it asks, so these are not among them.
+        """
+        with _stream_lock:
+            for _ in range(_POOLED_STREAMS):
+                stream = torch.cuda.Stream(self.device, priority=-1)
+                if _stream_owners.setdefault(stream.cuda_stream, self) is self:
+                    return stream
+        raise LlmcError(f"A process can hold {_POOLED_STREAMS} engines on one GPU. Close one first.")
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Work goes to this engine's own stream, and float32 products are not rounded to TF32."""
+        """Work goes to this engine's own stream."""
         if not self.real:
             yield
             return
-        exact = _without_tf32() if self._forbids_tf32 else nullcontext()
         try:
-            with exact, torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                 yield
         except torch.OutOfMemoryError as error:
             raise MemoryError(str(error).partition(" GPU ")[0]) from None
@@ -80,7 +93,14 @@ class Gpu:
         return torch.zeros(size, dtype=torch.uint8, device=self.device)
 
     def pinned(self, size: int) -> torch.Tensor:
+        """Take a new one for each copy: torch hands it out again only after that copy has run."""
         return torch.zeros(size, dtype=torch.uint8, pin_memory=self.real)
+
+    def upload(self, array: Array) -> torch.Tensor:
+        """A copy on the device. It goes through pinned memory, or the host would wait for the step."""
+        source = torch.from_numpy(np.ascontiguousarray(array))
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=self.real).copy_(source)
+        return staged.to(self.device, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy, valid once a later `mark` has been waited for."""
@@ -98,12 +118,12 @@ class Gpu:
         if not self.real:
             return work
         work()
-        if not self.peers.capturable:
+        if not self.captures:
             return work
         self._stream.synchronize()
         # Kept even if it loses a timing: destroying a graph frees the cuBLAS workspace that the others use.
         self._graphs.append(graph := torch.cuda.CUDAGraph())
-        graph.capture_begin(capture_error_mode="thread_local")
+        graph.capture_begin(pool=self._graph_pool, capture_error_mode="thread_local")
         try:
             work()
         finally:
@@ -114,4 +134,6 @@ class Gpu:
     def close(self) -> None:
         """Once no tensor is held, this hands the memory back to the driver."""
         self._graphs.clear()
+        if self.real:
+            _stream_owners.pop(self._stream.cuda_stream, None)
         self.free_bytes()
