@@ -1,74 +1,74 @@
-"""What the runtime needs of a backend, and the sizing of the cache that all backends share."""
+"""What the runtime needs of a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from llmc.backends.peers import ALONE, Peers
 from llmc.base.errors import LlmcError
 from llmc.base.memory import format_bytes
-from llmc.format.batch import Batch, StepOutput
+from llmc.format.batch import CACHE_GROUPS, Batch, StepOutput, TokenMasks
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
+from llmc.format.signature import Signature
+from llmc.weights.recipes import Array
 
-_UNBOUNDED = 1 << 62
-_LIBRARY_BYTES = 512 << 20
+_MAX_VERIFIED_ROWS = 64  # past this many tokens a step is bound by arithmetic, and drafts no longer pay
+
+
+class CacheGroup(NamedTuple):
+    """Layers that share a block table."""
+
+    blocks: int  # in each layer's pool, with the reserved block 0
+    window: int = 0  # the most tokens that any of the layers sees, or 0 for all
 
 
 @dataclass(frozen=True)
 class Limits:
-    blocks: int  # in the pool, with the reserved block 0
+    groups: tuple[CacheGroup, ...]  # in the order of `CACHE_GROUPS`
     tokens: int  # per step; an encoder's longer prompt gets a step to itself
-    sequences: int  # per step, and also the most logit rows
+    sequences: int  # per step
+    logit_rows: int  # per step
     depth: int = 1  # steps that may be in flight at once
     feeds_back: bool = False  # whether a step may take tokens from the one before it, unseen by the host
+
+    @property
+    def pool_sizes(self) -> dict[str, int]:
+        """The values of the caches' symbolic sizes."""
+        return {names.blocks: group.blocks for names, group in zip(CACHE_GROUPS, self.groups, strict=False)}
 
 
 class Executor(Protocol):
     limits: Limits
 
-    def submit(self, batch: Batch) -> Callable[[], StepOutput]:
-        """Start a step. Steps take effect in order; the returned function waits for this one."""
+    @property
+    def failure(self) -> str | None:
+        """Why it can run no more steps, if it knows that between steps."""
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
-        """Fill a slot that no step in flight uses."""
+    def forward(self, batch: Batch) -> None:
+        """Start a step's forward pass. Steps take effect in order."""
+
+    def sample(self, masks: TokenMasks | None) -> Callable[[], StepOutput]:
+        """Finish the step that was started last. The returned function waits for its output."""
+
+    def load_adapter(self, slot: int, prepared: Mapping[str, Array]) -> None:
+        """Fill a slot that no step in flight uses, with the arrays of `SlotLayout.prepare`."""
 
     def close(self) -> None: ...
 
 
-def room_for_cache(free_bytes: int, sequences: int, manifest: Manifest) -> int:
-    """On a GPU, graphs and libraries come after the cache, and log-probabilities and penalties copy the logits."""
-    return free_bytes - min(_LIBRARY_BYTES + 10 * sequences * manifest.vocab_size, free_bytes // 2)
+def logit_rows(sequences: int, options: LoadOptions) -> int:
+    """A row for each sequence, and for the draft tokens of a small batch."""
+    return max(sequences, min(sequences * (1 + (options.draft_tokens or 0)), _MAX_VERIFIED_ROWS))
 
 
-def pool_blocks(
-    manifest: Manifest, options: LoadOptions, sequences: int, token_bytes: int, free_bytes: int, peers: Peers = ALONE
-) -> int:
-    """The pool's size: as asked, or a share of free memory, but no more than the sequences could fill.
-
-    One block table serves all ranks, so each takes the smallest size of any.
-    """
-    return min(peers.gather(_own_blocks(manifest, options, sequences, token_bytes, free_bytes // peers.sharing)))
-
-
-def _own_blocks(manifest: Manifest, options: LoadOptions, sequences: int, token_bytes: int, free_bytes: int) -> int:
-    size, block_bytes = manifest.block_size, manifest.block_size * token_bytes
-    useful = sequences * -(-manifest.max_seq_len // size)
-    if not token_bytes:  # an encoder, or a stage without attention, which must not hold the others back
-        return _UNBOUNDED if manifest.cache_bytes_per_token else useful + 1
-    if options.kv_cache_tokens is None:
-        blocks = max(1, min(useful, int(free_bytes * options.memory_fraction) // block_bytes - 1))
-    else:
-        blocks = -(-options.kv_cache_tokens // size)
-    if (blocks + 1) * block_bytes > free_bytes:
-        raise out_of_memory(
-            f"A cache of {blocks * size} tokens",
-            (blocks + 1) * block_bytes,
-            free_bytes,
-            "Lower kv_cache_tokens, or build with --kv-dtype fp8 or --quantize",
-        )
-    return blocks + 1
+def wanted_taps(signature: Signature, options: LoadOptions) -> list[str]:
+    """Those of the graph's outputs that a step returns as its taps."""
+    if not options.taps:
+        return []
+    if options.tap_indices is None:
+        return signature.computed_taps
+    return [name for index in options.tap_indices if (name := signature.taps[index]) in signature.results]
 
 
 def files_of_rank(manifest: Manifest, rank: int | None) -> Manifest:
@@ -82,4 +82,12 @@ def files_of_rank(manifest: Manifest, rank: int | None) -> Manifest:
 
 
 def out_of_memory(what: str, needed: int, free: int, advice: str) -> LlmcError:
-    return LlmcError(f"{what} needs {format_bytes(needed)} of memory, and {format_bytes(free)} is free. {advice}.")
+    sizes = f"{format_bytes(needed)} of memory, and {format_bytes(free)} is free"
+    return LlmcError(f"{what} needs {sizes}. {advice}.")
+
+
+# TRANSITIONAL
+def room_for_cache(*arguments):  # type: ignore
+    from llmc.backends.pools import room_for_cache
+
+    return room_for_cache(*arguments)

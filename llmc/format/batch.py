@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from llmc.weights.recipes import Array
 BATCH_INPUTS = {
     "token_ids": ("tokens",),
     "positions": ("tokens",),
+    "token_types": ("tokens",),
     "slots": ("tokens",),
+    "window_slots": ("tokens",),
     "adapters": ("tokens",),
     "query_starts": ("sequence_edges",),
     "context_lens": ("sequences",),
@@ -22,7 +25,27 @@ BATCH_INPUTS = {
     "hidden_rows": ("hidden_count",),
     "hidden_adapters": ("hidden_count",),
     "block_table": ("sequences", "table_width"),
+    "window_block_table": ("sequences", "table_width"),
 }
+
+
+class GroupNames(NamedTuple):
+    """How a graph refers to one group of cached layers."""
+
+    slots: str
+    table: str
+    blocks: str  # the symbolic size of the group's pools
+
+
+# A model that mixes full and sliding layers keeps the sliding ones in the second group.
+CACHE_GROUPS = (
+    GroupNames("slots", "block_table", "blocks"),
+    GroupNames("window_slots", "window_block_table", "window_blocks"),
+)
+
+# In the place of a sampled token.
+NOT_FINITE = -1  # the row's logits held NaN or infinity
+REJECTED = -2  # the row follows a draft token that was not drawn
 
 # One row per sampled token. A token's noise is a function of `seed` and `position` alone.
 SAMPLING = np.dtype(
@@ -55,17 +78,23 @@ def step_sizes(feeds: Mapping[str, Array]) -> dict[str, int]:
 class Batch:
     token_ids: Array  # a negative id -n stands for row n - 1 of `embeds`
     positions: Array
+    token_types: Array  # 1 in the second text of a pair
     slots: Array  # block * block_size + offset, where each token's key and value go
+    window_slots: Array
     adapters: Array  # each token's adapter slot, or -1
     query_starts: Array  # sequence s is tokens query_starts[s] to query_starts[s + 1]
     context_lens: Array  # cached tokens and new ones together
-    block_table: Array  # padded with block 0, which no sequence owns
+    block_table: Array  # padded with block 0, which no sequence owns; also 0 behind a window
+    window_block_table: Array
     logit_rows: Array  # the first len(sampling) of these are sampled
     hidden_rows: Array
     hidden_starts: Array  # where each run of hidden_rows begins; a run is summed into one output row
     sampling: Array
     edits: Array
+    given_tokens: Array  # per sampled row, the token to report in the place of a drawn one, or -1
+    drafts: Array  # per sampled row, the token that it must draw for the next row to count, or -1
     embeds: Array | None = None  # float32 [n, hidden]
+    features: Array | None = None  # float32 [tokens, width], for a draft head
     feedback: Array | None = None  # per token, the last step's sampled row that replaces it, or -1
     keep_logits: bool = False
 
@@ -84,26 +113,38 @@ def empty_batch() -> Batch:
     return Batch(
         token_ids=none,
         positions=none,
+        token_types=none,
         slots=none,
+        window_slots=none,
         adapters=none,
         query_starts=np.zeros(1, np.int32),
         context_lens=none,
         block_table=none.reshape(0, 0),
+        window_block_table=none.reshape(0, 0),
         logit_rows=none,
         hidden_rows=none,
         hidden_starts=none,
         sampling=np.zeros(0, SAMPLING),
         edits=np.zeros(0, EDIT),
+        given_tokens=none,
+        drafts=none,
     )
+
+
+class TokenMasks(NamedTuple):
+    """The tokens that some sampled rows may draw. Token `t` is allowed where bit `t % 32` of word `t // 32` is set."""
+
+    rows: Array  # int32 [n]
+    bits: Array  # int32 [n, ceil(vocabulary / 32)]
 
 
 @dataclass
 class StepOutput:
     """Results on the host. Every float is float32."""
 
-    tokens: list[int] = field(default_factory=list)  # -1 where the logits were not finite
+    tokens: list[int] = field(default_factory=list)  # per sampled row; or NOT_FINITE, or REJECTED
     logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # by sampled row, then token
     logits: Array | None = None  # per logit row, with `keep_logits`
     hidden: Array | None = None  # per run of hidden rows
     scores: Array | None = None  # at the first row of each such run
-    taps: Array | None = None  # [1 + layers, tokens, hidden]: the embedding, then each layer's output
+    taps: Array | None = None  # [taps, tokens, hidden]: the embedding, then each layer's output, or those asked for

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from llmc.base.checks import check_choice, check_count, check_number
 from llmc.base.errors import LlmcError, brief
 
-TARGETS = ("auto", "cpu", "cuda", "tensorrt", "ort-cuda")
+TARGETS = ("auto", "cpu", "cuda", "tensorrt", "ort-cpu", "ort-cuda")
 DTYPE_NAMES = ("auto", "float32", "float16", "bfloat16")
 POOLINGS = ("last", "mean", "first")
 QUANTIZATIONS = ("fp8", "int8", "int4")
 KV_DTYPES = ("auto", "fp8")
+MAX_DRAFT_TOKENS = 15
 
 
 def _make_plain(options: object) -> None:
@@ -77,7 +79,12 @@ class LoadOptions:
     max_waiting: int | None = None
     prefix_caching: bool = True
     threads: int | None = None
-    taps: bool = False  # for golden checks: steps also return every layer's output
+    verify: bool = True  # without it, files are checked by their size alone
+    draft: str | None = None  # "ngram", or an engine's folder
+    draft_tokens: int | None = None  # the most that a step verifies for one sequence; the runtime fills in the default
+    taps: bool = False  # for golden checks and draft heads: steps also return every layer's output
+    tap_indices: Sequence[int] | None = None  # or only these, of which 0 is the embedding
+    isolate_layers: bool = False  # with `taps`: every layer reads the embedding, so that each can be judged alone
 
     def __post_init__(self) -> None:
         _make_plain(self)
@@ -88,6 +95,12 @@ class LoadOptions:
         check_count("max_batch_tokens", self.max_batch_tokens, 1, 1 << 17, optional=True)
         check_count("max_batch_size", self.max_batch_size, 1, 4096, optional=True)
         check_count("max_waiting", self.max_waiting, 1, 1 << 30, optional=True)
+        check_count("draft_tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS, optional=True)
+        for name in ("prefix_caching", "verify"):
+            if getattr(self, name) not in (True, False):
+                raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(self, name))}.")
+        if not isinstance(self.draft, str | None):
+            raise LlmcError(f'`draft` must be "ngram" or the folder of an engine, not {brief(self.draft)}.')
         check_count("threads", self.threads, 1, 1024, optional=True)
         if self.device is not None and not re.fullmatch(r"cpu|cuda|(cuda:)?\d{1,3}", str(self.device)):
             raise LlmcError(f"`device` must be cpu, cuda, cuda:N or a GPU's number, not {brief(self.device)}.")

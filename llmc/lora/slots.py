@@ -1,42 +1,61 @@
 """Lays an adapter out for a graph's slots."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from llmc.base.errors import LlmcError
+from llmc.format.signature import Signature
 from llmc.lora.adapter import Adapter, finite, read_adapter, table_checksums
 from llmc.lora.sites import Slots
 from llmc.weights.recipes import DTYPES, Array
 
+_HEAD = "head"
+
+
+class SlotLayout:
+    """Holds all that it needs of a graph, so that the engine's folder is not read again after the load."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._slots = slots = Slots.of(graph)
+        inputs = Signature.of(graph).adapters
+        self._dtype = next((value.dtype.numpy() for value in inputs.values() if value.dtype), DTYPES["float32"])
+        self._own_sites = [site for site in slots.sites if site.shapes().keys() <= inputs.keys()]
+        head = graph.initializers.get(slots.head[1]) if slots.head else None
+        self._own_head = head.const_value.numpy().astype(np.float32) if head and head.const_value else None
+
+    def prepare(self, folder: Path) -> dict[str, Array]:
+        """An adapter, checked and read into float32 arrays that are the same for every rank."""
+        adapter = read_adapter(folder)
+        homes = {part.module: (site, part.shape) for site in self._slots.sites for part in site.parts}
+        shapes = {module: shape for module, (_, shape) in homes.items()}
+        head = _check_saved(adapter, self._slots, shapes, self._dtype)
+        prepared = {} if head is None else {_HEAD: head}
+        for module, pair in adapter.fit(shapes).items():
+            site = homes[module][0]
+            if pair.rank > site.rank:
+                raise LlmcError(
+                    f"The adapter {folder} has rank {pair.rank} at {pair.module}, and this engine's slots hold rank "
+                    f"{site.rank}. Build it with --adapter-rank {pair.rank}, or merge the adapter with --lora."
+                )
+            prepared[f"{module}:left"], prepared[f"{module}:right"] = pair.read(self._dtype, site.embed_scale or 1.0)
+        return prepared
+
+    def arrange(self, prepared: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """For each of this rank's adapter inputs, its name and what one slot of it is to hold."""
+        modules = {name.rpartition(":")[0] for name in prepared.keys() - {_HEAD}}
+        changes = {module: (prepared[f"{module}:left"], prepared[f"{module}:right"]) for module in modules}
+        if _HEAD in prepared and self._slots.head and self._own_head is not None:
+            # A head has few rows, so its whole difference from the engine's own fits a slot.
+            changes[self._slots.head[0]] = np.eye(len(self._own_head)), prepared[_HEAD] - self._own_head
+        return (item for site in self._own_sites for item in site.arrange(changes).items())
+
 
 def slot_contents(graph: ir.Graph, folder: Path) -> Iterator[tuple[str, Array]]:
-    """For each `adapter.` input of the graph, its name and what one slot of it is to hold, in float32.
-
-    A bad adapter is refused by the call itself, and in the same words on every rank.
-    """
-    slots, adapter = Slots.of(graph), read_adapter(folder)
-    inputs = {str(value.name): value for value in graph.inputs if str(value.name).startswith("adapter.")}
-    dtype = next((value.dtype.numpy() for value in inputs.values() if value.dtype), DTYPES["float32"])
-    homes = {part.module: (site, part.shape) for site in slots.sites for part in site.parts}
-    shapes = {module: shape for module, (_, shape) in homes.items()}
-    head = _check_saved(adapter, slots, shapes, dtype)
-    changes = {}
-    for module, pair in adapter.fit(shapes).items():
-        site = homes[module][0]
-        if pair.rank > site.rank:
-            raise LlmcError(
-                f"The adapter {folder} has rank {pair.rank} at {pair.module}, and this engine's slots hold rank "
-                f"{site.rank}. Build it with --adapter-rank {pair.rank}, or merge the adapter with --lora."
-            )
-        changes[module] = pair.read(dtype, site.embed_scale or 1.0)
-    if head is not None and slots.head and (base := graph.initializers.get(slots.head[1])) and base.const_value:
-        # A head has few rows, so its whole difference from the engine's own fits a slot.
-        changes[slots.head[0]] = np.eye(len(head)), head - base.const_value.numpy().astype(np.float32)
-    sites = [site for site in slots.sites if site.shapes().keys() <= inputs.keys()]
-    return (item for site in sites for item in site.arrange(changes).items())
+    layout = SlotLayout(graph)
+    return layout.arrange(layout.prepare(folder))
 
 
 def _check_saved(adapter: Adapter, slots: Slots, shapes: dict[str, tuple[int, int]], dtype: np.dtype) -> Array | None:

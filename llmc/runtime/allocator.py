@@ -1,7 +1,7 @@
 """Hands out cache blocks, and keeps freed ones that hold a prefix until their room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class BlockAllocator:
@@ -56,3 +56,10 @@ class BlockAllocator:
                     self._idle[block] = None
                 else:
                     self._blank.append(block)
+
+    def check_integrity(self, users: Mapping[int, int]) -> None:
+        """Each block that was ever handed out is in use, blank or idle, and only one of these."""
+        assert self._users == users
+        assert sorted([*self._users, *self._blank, *self._idle]) == list(range(1, self._untouched))
+        assert {block: key for key, block in self._block_of.items()} == self._key_of
+        assert self._idle.keys() == self._key_of.keys() - self._users.keys()

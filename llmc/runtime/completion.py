@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,6 @@ class Completion:
     finish_reason: str | None  # "stop" or "length"; None in every delta but the last
     logprobs: list[dict[int, float]] | None = None  # per token: its own log-probability, then the likeliest tokens'
     index: int = 0  # which of the prompt's `n` samples this is
+    tool_calls: list[dict[str, Any]] | None = None  # each arrives whole, and is not part of `text`
+    reasoning: str | None = None
+    prompt_logprobs: list[dict[int, float] | None] | None = None  # like `logprobs`; the first token has none

@@ -5,24 +5,23 @@ from __future__ import annotations
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncIterator, Generator, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Callable, Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from llmc.base.errors import LlmcError, errors_about
+from llmc.base.errors import LlmcError
 from llmc.format.options import LoadOptions
 from llmc.runtime.completion import Completion
-from llmc.runtime.jobs import Job, settle
+from llmc.runtime.handle import Handle
+from llmc.runtime.requests import GenerateRequest, ReadRequest, Request, rerank_pairs
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 from llmc.text.prompts import as_list
 from llmc.weights.recipes import Array
-
-_Calls = tuple[list[Job], list["Future[Any]"]]
 
 
 def load(
@@ -36,10 +35,26 @@ def load(
     max_waiting: int | None = None,
     prefix_caching: bool = True,
     threads: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
+    verify: bool = True,
 ) -> Engine:
-    """Open an engine folder. The cache takes `memory_fraction` of the free memory, or `kv_cache_tokens`."""
+    """Open an engine folder. The cache takes `memory_fraction` of the free memory, or `kv_cache_tokens`.
+
+    `draft` is "ngram", or the folder of an engine that guesses tokens for this one. It changes speed alone.
+    """
     options = LoadOptions(
-        device, memory_fraction, kv_cache_tokens, max_batch_tokens, max_batch_size, max_waiting, prefix_caching, threads
+        device=device,
+        memory_fraction=memory_fraction,
+        kv_cache_tokens=kv_cache_tokens,
+        max_batch_tokens=max_batch_tokens,
+        max_batch_size=max_batch_size,
+        max_waiting=max_waiting,
+        prefix_caching=prefix_caching,
+        threads=threads,
+        draft=os.fspath(Path(draft).absolute()) if isinstance(draft, os.PathLike) else draft,
+        draft_tokens=draft_tokens,
+        verify=verify,
     )
     return Engine(Runtime(Path(path).expanduser(), options))
 
@@ -76,58 +91,77 @@ class Engine:
 
     def generate(self, prompts: Any, **params: Any) -> list[Completion]:
         """`n` completions for each prompt, in order. `seed` and `adapter` may be lists, with one per prompt."""
-        return self._wait(self._generations(prompts, params))
+        return [sample for samples in self._run(self._generations(prompts, params)) for sample in samples]
 
     def stream(self, prompt: Any, **params: Any) -> Generator[Completion, None, None]:
         """A delta for each new token. Closing the iterator cancels the request."""
-        deltas = self._runtime.stream(prompt, SamplingParams.read(params))
+        handle = self._runtime.prepare(GenerateRequest(prompt, SamplingParams.read(params), stream=True))
 
-        def holding_engine(engine: Engine) -> Generator[Completion, None, None]:
-            yield from deltas
+        def deltas(engine: Engine) -> Generator[Completion, None, None]:
+            engine._runtime.start([handle])
+            with handle:
+                yield from handle
 
-        return holding_engine(self)  # an engine that nothing refers to closes itself
+        return deltas(self)  # an engine that nothing refers to closes itself
 
-    def embed(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
-        """float32 `[prompts, hidden]`, L2-normalised."""
-        return self._stack("embed", self._wait(self._readouts("embed", as_list(prompts), truncate, adapter)))
+    def embed(
+        self,
+        prompts: Any,
+        *,
+        truncate: bool = False,
+        adapter: Any = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool = True,
+    ) -> Array:
+        """float32 `[prompts, dimensions]`, as the checkpoint defines its embedding, and L2-normalised."""
+        like = ReadRequest("embed", None, truncate, None, prompt_name, dimensions, normalize)
+        return self._stack(like, self._run(self._reads(like, as_list(prompts), adapter)))
 
     def classify(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
-        """float32 `[prompts, labels]`, raw scores."""
-        return self._stack("classify", self._wait(self._readouts("classify", as_list(prompts), truncate, adapter)))
+        """float32 `[prompts, labels]`, raw scores. In a list, a tuple of two strings is a pair."""
+        like = ReadRequest("classify", None, truncate)
+        return self._stack(like, self._run(self._reads(like, as_list(prompts), adapter)))
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False, adapter: Any = None) -> Array:
+        """float32 `[documents]`: the raw score of each as the second text of a pair with `query`."""
+        pairs = rerank_pairs(self._runtime.manifest, query, documents)
+        return self.classify(pairs, truncate=truncate, adapter=adapter)[:, 0]
 
     def logits(self, prompt: Any, *, truncate: bool = False, adapter: str | None = None) -> Array:
         """float32 `[tokens, vocabulary]`."""
-        return np.asarray(self._wait(self._readouts("logits", [prompt], truncate, adapter))[0])
+        return np.asarray(self._run([ReadRequest("logits", prompt, truncate, adapter)])[0])
 
     def hidden(self, prompt: Any, *, truncate: bool = False, adapter: str | None = None) -> Array:
         """float32 `[tokens, hidden]`, after the final norm."""
-        return np.asarray(self._wait(self._readouts("hidden", [prompt], truncate, adapter))[0])
+        return np.asarray(self._run([ReadRequest("hidden", prompt, truncate, adapter)])[0])
 
     async def agenerate(self, prompts: Any, **params: Any) -> list[Completion]:
-        return await self._await(self._generations(prompts, params))
+        results = await self._arun(lambda: self._generations(prompts, params))
+        return [sample for samples in results for sample in samples]
 
     async def astream(self, prompt: Any, **params: Any) -> AsyncIterator[Completion]:
-        deltas: asyncio.Queue[Completion | Exception] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(delta: Completion | Exception) -> None:
-            loop.call_soon_threadsafe(deltas.put_nowait, delta)
-
-        jobs = self._runtime.generations(prompt, SamplingParams.read(params), True, deliver)
-        with self._runtime.loop.running(jobs):
-            unfinished = len(jobs)
-            while unfinished:
-                if isinstance(delta := await deltas.get(), Exception):
-                    raise delta
-                unfinished -= delta.finish_reason is not None
+        request = GenerateRequest(prompt, SamplingParams.read(params), stream=True)
+        with await self._runtime.asubmit(request) as handle:
+            async for delta in handle:
                 yield delta
 
-    async def aembed(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
-        return self._stack("embed", await self._await(self._readouts("embed", as_list(prompts), truncate, adapter)))
+    async def aembed(
+        self,
+        prompts: Any,
+        *,
+        truncate: bool = False,
+        adapter: Any = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool = True,
+    ) -> Array:
+        like = ReadRequest("embed", None, truncate, None, prompt_name, dimensions, normalize)
+        return self._stack(like, await self._arun(lambda: self._reads(like, as_list(prompts), adapter)))
 
     async def aclassify(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
-        rows = await self._await(self._readouts("classify", as_list(prompts), truncate, adapter))
-        return self._stack("classify", rows)
+        like = ReadRequest("classify", None, truncate)
+        return self._stack(like, await self._arun(lambda: self._reads(like, as_list(prompts), adapter)))
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
         """Load a PEFT adapter's folder, which requests then name as `adapter`."""
@@ -140,41 +174,43 @@ class Engine:
         """Requests and cache use now, and counts since the load."""
         return self._runtime.stats()
 
-    def _generations(self, given: Any, keywords: dict[str, Any]) -> _Calls:
+    def _generations(self, given: Any, keywords: dict[str, Any]) -> list[Request]:
         self._runtime.manifest.check_head("generate")
         prompts = as_list(given)
         seeds = _per_prompt("seed", keywords.pop("seed", None), prompts)
         adapters = _per_prompt("adapter", keywords.pop("adapter", None), prompts)
         params = SamplingParams.read(keywords)
-        jobs, futures = [], []
-        for index, prompt in enumerate(prompts):
-            samples: list[Future[Completion]] = [Future() for _ in range(params.n)]
-            own = replace(params, seed=seeds[index], adapter=adapters[index])
-            with errors_about(f"Prompt {index}"):
-                jobs += self._runtime.generations(prompt, own, False, settle(samples))
-            futures += samples
-        return jobs, futures
+        return [
+            GenerateRequest(prompt, replace(params, seed=seed, adapter=adapter))
+            for prompt, seed, adapter in zip(prompts, seeds, adapters, strict=True)
+        ]
 
-    def _readouts(self, head: str, prompts: list[Any], truncate: bool, adapter: Any) -> _Calls:
-        self._runtime.manifest.check_head(head)
-        jobs = []
-        futures: list[Future[Array]] = [Future() for _ in prompts]
-        for index, name in enumerate(_per_prompt("adapter", adapter, prompts)):
-            with errors_about(f"Prompt {index}"):
-                jobs.append(self._runtime.readout(head, prompts[index], settle([futures[index]]), truncate, name))
-        return jobs, futures
+    def _reads(self, like: ReadRequest, prompts: list[Any], adapter: Any) -> list[Request]:
+        self._runtime.manifest.check_head(like.head)
+        adapters = _per_prompt("adapter", adapter, prompts)
+        read = self._runtime.prompts.read_many(prompts, like.head, like.truncate, like.prompt_name)
+        return [replace(like, prompt=prompt, adapter=name) for prompt, name in zip(read, adapters, strict=True)]
 
-    def _wait(self, calls: _Calls) -> list[Any]:
-        with self._runtime.loop.running(calls[0]):
-            return [future.result() for future in calls[1]]
+    def _run(self, requests: list[Request]) -> list[Any]:
+        handles = self._runtime.submit_all(requests)
+        with _cancelling(handles):
+            return [handle.result() for handle in handles]
 
-    async def _await(self, calls: _Calls) -> list[Any]:
-        with self._runtime.loop.running(calls[0]):
-            return [await asyncio.wrap_future(future) for future in calls[1]]
+    async def _arun(self, make_requests: Callable[[], list[Request]]) -> list[Any]:
+        handles = await self._runtime.asubmit_all(await asyncio.to_thread(make_requests))
+        with _cancelling(handles):
+            return [await handle.aresult() for handle in handles]
 
-    def _stack(self, head: str, rows: list[Array]) -> Array:
-        width = len(self.labels) if head == "classify" else self._runtime.manifest.hidden_size
+    def _stack(self, like: ReadRequest, rows: list[Array]) -> Array:
+        width = len(self.labels) if like.head == "classify" else self._runtime.embedder.width(like.dimensions)
         return np.array(rows, np.float32).reshape(len(rows), width)
+
+
+def _cancelling(handles: list[Handle]) -> ExitStack:
+    stack = ExitStack()
+    for handle in handles:
+        stack.enter_context(handle)
+    return stack
 
 
 def _per_prompt(name: str, value: Any, prompts: Sequence[Any]) -> Sequence[Any]:

@@ -1,130 +1,137 @@
-"""An open engine folder: makes jobs from requests and runs them. `Engine`, the server and goldens build on it."""
+"""An open engine. `submit` is the one way in, for `Engine`, the CLI, both servers and the golden check."""
 
-import secrets
-from collections.abc import Callable, Generator
+import asyncio
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
 
-from llmc.backends import open_executor
-from llmc.backends.executor import files_of_rank
-from llmc.base.checks import check_count
-from llmc.base.errors import LlmcError
-from llmc.format.manifest import read_manifest, verify_files
+from llmc.base.errors import errors_about, warn
 from llmc.format.options import LoadOptions
 from llmc.runtime.adapters import AdapterTable
-from llmc.runtime.completion import Completion
-from llmc.runtime.jobs import Generation, Job, Readout
-from llmc.runtime.loop import Loop
-from llmc.runtime.sampling import SamplingParams
+from llmc.runtime.handle import Handle, Listener
+from llmc.runtime.intake import Intake
+from llmc.runtime.jobs import Job
+from llmc.runtime.loop import CLOSED, Loop
+from llmc.runtime.opening import open_folder
+from llmc.runtime.requests import Request
 from llmc.runtime.scheduler import Scheduler
-from llmc.text.prompts import PromptReader
-from llmc.text.stream import TextStream
-from llmc.weights.recipes import Array
+from llmc.runtime.stepper import Stepper
 
 
 class Runtime:
-    """Safe to call from any thread. `deliver` functions run on the loop's thread, and must not block."""
+    """Safe to call from any thread."""
 
     def __init__(self, folder: Path, options: LoadOptions) -> None:
-        self.manifest = manifest = read_manifest(folder)
-        verify_files(folder, files_of_rank(manifest, None))
-        self.folder, self.options = folder, options
-        try:
-            executor = open_executor(folder, manifest, options)
-        except MemoryError as error:
-            raise LlmcError(f"Out of memory at load ({error}). Lower memory_fraction or max_batch_tokens.") from None
-        scheduler = Scheduler[Job](executor.limits, manifest.block_size, chunked=manifest.causal)
-        try:
-            self.prompts = PromptReader(folder, manifest, scheduler.allocator.capacity * manifest.block_size)
-        except BaseException:
-            executor.close()
-            raise
-        self.loop = Loop(executor, scheduler, options.max_waiting)
-        self.adapters = AdapterTable(manifest, self.loop)
+        self.folder, self.options = folder.absolute(), options
+        opened = open_folder(folder, options)
+        self.manifest = manifest = opened.reader.manifest
+        self.prompts, self.embedder, self.limits = opened.reader, opened.embedder, opened.executor.limits
+        scheduler = Scheduler[Job](self.limits, opened.cache, chunked=manifest.causal)
+        self._stepper = Stepper(opened.executor, scheduler, manifest.vocab_size, opened.speculator)
+        self._loop = Loop(self._stepper, options.max_waiting)
+        self.adapters = AdapterTable(manifest.adapter_slots, opened.slot_layout, self._loop)
+        self._intake = Intake(self.prompts, self.embedder, self.adapters, options)
+        if self.prompts.max_length < manifest.max_seq_len and not options.taps:
+            warn(
+                f"The cache pool holds {self.prompts.max_length} tokens, and the context is {manifest.max_seq_len}, so "
+                "longer prompts are refused and longer answers end early. Raise kv_cache_tokens or memory_fraction."
+            )
 
     def __enter__(self) -> "Runtime":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.loop.close(wait=not isinstance(error, KeyboardInterrupt))  # Ctrl-C does not wait for a long step
+        self._loop.close(wait=not isinstance(error, KeyboardInterrupt))  # Ctrl-C does not wait for a long step
 
-    def generations(
-        self, given: Any, params: SamplingParams, streams: bool, deliver: Callable[[Completion | Exception], None]
-    ) -> list[Job]:
-        """Check a request and make its `n` jobs, for `loop.submit`."""
-        self.manifest.check_head("generate")
-        for token in params.stop_token_ids:
-            check_count("stop_token_ids", token, 0, self.manifest.vocab_size - 1)
-        tokenizer = self.prompts.need_tokenizer("`stop` strings") if params.stop else self.prompts.tokenizer
-        prompt = self.prompts.read(given, "generate", params.truncate, params.max_tokens or 1)
-        room, adapter = self.prompts.max_length - len(prompt.tokens), self.adapters.find(params.adapter)
-        # A chat answer starts afresh; any other completion continues its prompt's text.
-        context = prompt.tokens if prompt.embeds is None and not prompt.is_chat else []
-        jobs: list[Job] = []
-        for index in range(params.n):
-            text = TextStream(tokenizer, context, params.stop) if tokenizer else None
-            count = min(room, int(params.max_tokens or room))
-            jobs.append(Generation(prompt, count, adapter, params, index, self.manifest, text, streams, deliver))
-        return self._salted(jobs)
+    def submit(self, request: Request, listener: Listener | None = None) -> Handle:
+        """Check a request and start it. With a `listener`, results go there and not to the handle's reader."""
+        return self.start([self.prepare(request, listener)])[0]
 
-    def stream(self, given: Any, params: SamplingParams) -> Generator[Completion, None, None]:
-        """The request is checked now, and runs while the result is iterated."""
-        deltas: SimpleQueue[Completion | Exception] = SimpleQueue()
-        jobs = self.generations(given, params, True, deltas.put)
+    def submit_all(self, requests: Sequence[Request]) -> list[Handle]:
+        """All of them, so that they share steps, or none. An error says which prompt it is about."""
+        return self.start(self._prepare_all(requests))
 
-        def iterate() -> Generator[Completion, None, None]:
-            with self.loop.running(jobs):
-                unfinished = len(jobs)
-                while unfinished:
-                    if isinstance(delta := deltas.get(), Exception):
-                        raise delta
-                    unfinished -= delta.finish_reason is not None
-                    yield delta
+    async def asubmit(self, request: Request) -> Handle:
+        """As `submit`, with the tokenising and the compiling of grammars kept off the event loop."""
+        return self.start([await asyncio.to_thread(self.prepare, request)])[0]
 
-        return iterate()
+    async def asubmit_all(self, requests: Sequence[Request]) -> list[Handle]:
+        return self.start(await asyncio.to_thread(self._prepare_all, requests))
 
-    def readout(
-        self,
-        head: str,
-        given: Any,
-        deliver: Callable[[Array | Exception], None],
-        truncate: bool = False,
-        adapter: str | None = None,
-    ) -> Job:
-        """Check a request for `logits`, `hidden`, `embed` or `classify` and make its job."""
-        self.manifest.check_head(head)
-        prompt = self.prompts.read(given, head, truncate)
-        span = range(len(prompt.tokens))
-        if head == "classify":
-            span = span[self.prompts.score_position(prompt) :][:1]
-        elif head == "embed":
-            span = {"last": span[-1:], "first": span[:1], "mean": span}[self.manifest.pooling]
-        return self._salted([Readout(prompt, self.adapters.find(adapter), head, span, self.manifest, deliver)])[0]
+    def prepare(self, request: Request, listener: Listener | None = None) -> Handle:
+        """The first half of `submit`, which does all the checking."""
+        handle = Handle(self._loop.cancel, listener)
+        handle.attach(self._intake.jobs(request, handle.deliver))
+        return handle
 
-    def _salted(self, jobs: list[Job]) -> list[Job]:
-        """Without prefix caching, only the samples of one request share blocks."""
-        if not self.options.prefix_caching:
-            salt = secrets.token_bytes(16) if len(jobs) > 1 else None
-            for job in jobs:
-                job.salt = salt
-        return jobs
+    def start(self, handles: list[Handle]) -> list[Handle]:
+        """The second half, for several at once. It raises QueueFull for all of them or for none."""
+        self._loop.submit([job for handle in handles for job in handle.jobs])
+        return handles
 
-    def stats(self) -> dict[str, int]:
-        def read() -> dict[str, int]:
-            scheduler, allocator = self.loop.scheduler, self.loop.scheduler.allocator
-            return {
-                "running": len(scheduler.running),
-                "waiting": self.loop.waiting,
-                "cache_tokens": allocator.capacity * scheduler.block_size,
-                "cache_tokens_used": (allocator.capacity - allocator.free) * scheduler.block_size,
-                "prefix_query_tokens": scheduler.prefix_query_tokens,
-                "prefix_hit_tokens": scheduler.prefix_hit_tokens,
-                "preemptions": scheduler.preemptions,
-                "generated_tokens": self.loop.generated_tokens,
-            }
+    def _prepare_all(self, requests: Sequence[Request]) -> list[Handle]:
+        handles = []
+        for index, request in enumerate(requests):
+            with errors_about(f"Prompt {index}"):
+                handles.append(self.prepare(request))
+        return handles
 
-        return self.loop.call(read)
+    @property
+    def failure(self) -> str | None:
+        """Why it cannot serve, or None while it can."""
+        return CLOSED if self._loop.closed else self._stepper.executor.failure or self._stepper.fault
+
+    def stats(self, wait: bool = True) -> dict[str, int]:
+        """With `wait`, as they stand between two steps, once all that was sent before has been seen."""
+        return self._loop.call(self._read_stats) if wait else self._read_stats()
+
+    def _read_stats(self) -> dict[str, int]:
+        scheduler, speculator = self._stepper.scheduler, self._stepper.speculator
+        return {
+            "running": len(scheduler.running),
+            "waiting": self._loop.waiting,
+            "cache_tokens": scheduler.cache.capacity_tokens,
+            "cache_tokens_used": scheduler.cache.used_tokens,
+            "prefix_query_tokens": scheduler.prefix_query_tokens,
+            "prefix_hit_tokens": scheduler.prefix_hit_tokens,
+            "preemptions": scheduler.preemptions,
+            "generated_tokens": self._stepper.generated_tokens,
+            "drafted_tokens": speculator.drafted_tokens if speculator else 0,
+            "accepted_tokens": speculator.accepted_tokens if speculator else 0,
+        }
 
     def close(self) -> None:
-        self.loop.close()
+        self._loop.close()
+
+    # TRANSITIONAL
+    @property
+    def loop(self):  # type: ignore
+        return _Old(self)
+
+    def generations(self, given, params, streams, deliver):  # type: ignore
+        from llmc.runtime.requests import GenerateRequest
+
+        return [self.prepare(GenerateRequest(given, params, streams), deliver)]
+
+    def stream(self, given, params):  # type: ignore
+        from llmc.runtime.requests import GenerateRequest
+
+        return iter(self.submit(GenerateRequest(given, params, True)))
+
+    def readout(self, head, given, deliver, truncate=False, adapter=None):  # type: ignore
+        from llmc.runtime.requests import ReadRequest
+
+        return self.prepare(ReadRequest(head, given, truncate, adapter), deliver)
+
+
+class _Old:
+    def __init__(self, runtime):  # type: ignore
+        self.submit, self.executor = runtime.start, runtime
+
+    def cancel(self, handles):  # type: ignore
+        for handle in handles:
+            handle.cancel()
+
+    def running(self, handles):  # type: ignore
+        self.submit(handles)
+        return nullcontext()

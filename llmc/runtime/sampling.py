@@ -1,10 +1,9 @@
-"""The parameters of a generation request, checked, and what they ask of each step."""
+"""The parameters of a generation request, checked."""
 
 from __future__ import annotations
 
 import secrets
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,16 +12,37 @@ from numpy.random import SeedSequence  # now, since a lazy import in a request c
 
 from llmc.base.checks import check_count, check_number
 from llmc.base.errors import LlmcError, brief
-from llmc.format.batch import EDIT, SAMPLING
-from llmc.weights.recipes import Array
+from llmc.format.batch import SAMPLING
+from llmc.text.options import TextOptions
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1 << 18
+MAX_BIASED_TOKENS = 4096
 MAX_LOGPROBS = 100
 
 
+def known_keywords(given: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    """Those of a client's keywords that are not None. An unknown one is refused."""
+    for name in given:
+        if name not in known:
+            raise LlmcError(f"Unknown parameter {brief(name)}. The parameters are: {', '.join(known)}.")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def check_flags(record: object, *names: str) -> None:
+    for name in names:
+        if not isinstance(getattr(record, name), bool | np.bool_):
+            raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(record, name))}.")
+
+
+def scoring_row(top: int, vocabulary: int) -> bytes:
+    """The row of `SAMPLING` for a token that is given, and only scored."""
+    return np.array((0, 0, 0, 0, 1, 0, min(top, vocabulary)), SAMPLING).tobytes()
+
+
 @dataclass(frozen=True)
-class SamplingParams:
+class SamplingParams(TextOptions):
     max_tokens: int | None = 256  # None runs to the end of the context
     min_tokens: int = 0
     temperature: float = 0.0
@@ -40,45 +60,59 @@ class SamplingParams:
     logprobs: int | None = None
     adapter: str | None = None
     truncate: bool = False
+    logit_bias: Mapping[int, float] | None = None  # JSON's keys, the ids as text, are taken too
+    prompt_logprobs: int | None = None
 
     @staticmethod
     def read(given: Mapping[str, Any]) -> SamplingParams:
-        known = [field.name for field in fields(SamplingParams)]
-        for name in given:
-            if name not in known:
-                raise LlmcError(f"Unknown parameter {brief(name)}. The parameters are: {', '.join(known)}.")
-        values = {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
+        values = known_keywords(given, [field.name for field in fields(SamplingParams)])
+        if "max_tokens" in given:
+            values["max_tokens"] = given["max_tokens"]
         if isinstance(values.get("stop"), str):
             values["stop"] = [values["stop"]]
         return SamplingParams(**values)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_count("max_tokens", self.max_tokens, 1, 1 << 31, optional=True)
         check_count("min_tokens", self.min_tokens, 0, self.max_tokens or 1 << 31)
         check_count("top_k", self.top_k, -1, (1 << 31) - 1)
         check_count("seed", self.seed, -(1 << 63), (1 << 64) - 1, optional=True)
         check_count("n", self.n, 1, 1024)
         check_count("logprobs", self.logprobs, 0, MAX_LOGPROBS, optional=True)
+        check_count("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS, optional=True)
         check_number("temperature", self.temperature, 0, 1e6)
         check_number("top_p", self.top_p, 0, 1, above=True)
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 1e-3, 1e3)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        for name in ("ignore_eos", "truncate"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(self, name))}.")
-        if not isinstance(self.stop_token_ids, list | tuple):
-            raise LlmcError(f"`stop_token_ids` must be a list of token ids, not {brief(self.stop_token_ids)}.")
+        check_flags(self, "ignore_eos", "truncate")
+        self._check_stops()
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _read_bias(self.logit_bias))
+
+    def _check_stops(self) -> None:
+        ids, texts = self.stop_token_ids, self.stop
+        if not isinstance(ids, list | tuple) or len(ids) > MAX_STOP_TOKENS:
+            raise LlmcError(f"`stop_token_ids` must be a list of up to {MAX_STOP_TOKENS} token ids.")
         if not (
-            isinstance(self.stop, list | tuple)
-            and len(self.stop) <= MAX_STOP_STRINGS
-            and all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop)
+            isinstance(texts, list | tuple)
+            and len(texts) <= MAX_STOP_STRINGS
+            and all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in texts)
         ):
             raise LlmcError(
                 f"`stop` must be up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters, "
-                f"not {brief(self.stop)}."
+                f"not {brief(texts)}."
             )
+
+    def check_token_ids(self, vocabulary: int) -> None:
+        """Looks at one id of each type and at the extremes, since a long loop here would slow every stream."""
+        for name, ids in (("stop_token_ids", self.stop_token_ids), ("logit_bias", list(self.logit_bias or ()))):
+            for token in dict(zip(map(type, ids), ids, strict=True)).values():
+                check_count(name, token, 0, vocabulary - 1)
+            for token in (min(ids, default=0), max(ids, default=0)):
+                check_count(name, token, 0, vocabulary - 1)
 
     @property
     def penalises(self) -> bool:
@@ -95,25 +129,13 @@ class SamplingParams:
         return np.array(row, SAMPLING).tobytes()
 
 
-class Penalties:
-    """The logit edits of one sample. Repetition counts the prompt too; presence and frequency do not."""
-
-    def __init__(self, params: SamplingParams, prompt: Iterable[int]) -> None:
-        self._params = params
-        self._counts: Counter[int] = Counter()
-        if params.repetition_penalty != 1:
-            self._counts.update(dict.fromkeys((token for token in prompt if token >= 0), 0))
-
-    def count(self, token: int) -> None:
-        if self._params.penalises:
-            self._counts[token] += 1
-
-    def edits(self, banned: Iterable[int]) -> Array:
-        params, counts = self._params, {**self._counts, **dict.fromkeys(banned, -1)}
-        times = np.fromiter(counts.values(), np.float32, len(counts))
-        edits = np.zeros(len(counts), EDIT)
-        edits["token"] = np.fromiter(counts, np.int32, len(counts))
-        edits["repetition"] = params.repetition_penalty
-        penalty = params.presence_penalty * (times > 0) + params.frequency_penalty * times
-        edits["offset"] = np.where(times < 0, -np.inf, -penalty)
-        return edits
+def _read_bias(given: object) -> dict[int, float]:
+    if not isinstance(given, Mapping) or len(given) > MAX_BIASED_TOKENS:
+        raise LlmcError(f"`logit_bias` must map up to {MAX_BIASED_TOKENS} token ids to numbers, not {brief(given)}.")
+    biases = {}
+    for key, bias in given.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key
+        check_count("logit_bias", token, 0, 1 << 31)
+        check_number("logit_bias", bias, -100, 100)
+        biases[int(token)] = float(bias)
+    return biases

@@ -1,14 +1,24 @@
-"""One step: gathers scheduled work into a Batch, and hands each job its share of the output."""
+"""One step: gathers planned work into a Batch, and cuts the output into each job's share. It changes no job."""
 
 from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from llmc.format.batch import EDIT, SAMPLING, Batch, StepOutput
-from llmc.runtime.jobs import Job, Rows
+from llmc.format.batch import EDIT, REJECTED, SAMPLING, Batch, StepOutput
+from llmc.runtime.jobs import Drawn, Job, Outcome
+from llmc.runtime.sequence import Work
 from llmc.weights.recipes import Array
 
-Work = list[tuple[Job, int, int]]
+_NONE = range(0)
+
+
+class _Share(NamedTuple):
+    """Where a job's rows lie in a step's output."""
+
+    scored: range
+    drawn: range
 
 
 def _int32(values: object) -> Array:
@@ -16,114 +26,163 @@ def _int32(values: object) -> Array:
 
 
 class Step:
-    def __init__(self, work: Work, block_size: int) -> None:
+    def __init__(self, work: list[Work[Job]], block_size: int, before: "Step | None" = None) -> None:
+        """`before` is the step in flight, which draws the tokens that the host has not seen."""
         self.work = work
-        self._sampled: list[Job] = []
-        self._reads: list[tuple[Job, Rows, int, range, range]] = []
-        jobs, starts, stops = zip(*work, strict=True)
-        context_lens = _int32(stops)
-        lengths = context_lens - _int32(starts)
-        query_starts = np.zeros(len(work) + 1, np.int32)
-        np.cumsum(lengths, out=query_starts[1:])
+        lengths = [one.end - one.start for one in work]
+        self._edges = [0, *accumulate(lengths)]
+        query_starts, context_lens = _int32(self._edges), _int32([one.end for one in work])
         owner = np.repeat(np.arange(len(work)), lengths)
         positions = np.arange(len(owner), dtype=np.int32) + (context_lens - query_starts[1:])[owner]
 
-        columns = -(-max(stops) // block_size)
-        rows = b"".join([job.blocks[:columns].tobytes().ljust(4 * columns, b"\0") for job in jobs])
-        block_table = np.frombuffer(rows, np.int32).reshape(len(work), columns)
-        token_ids, feedback, embeds = self._tokens()
-        sampled_rows = self._choose_sampled(query_starts.tolist())
-        sampling = np.frombuffer(bytearray().join([job.settings for job in self._sampled]), SAMPLING)
+        columns = -(-int(context_lens.max()) // block_size)
+        tables = [self._table(group, columns) for group in range(len(work[0].sequence.tables))]
+        places = [table[owner, positions // block_size] * block_size + positions % block_size for table in tables]
+        token_ids, feedback, embeds = self._tokens(before)
+        sampled_rows, sampling, given_tokens, drafts = self._choose_sampled()
         sampling["position"] = positions[sampled_rows]
-        logit_rows, hidden_rows, hidden_starts = self._choose_read(query_starts, len(sampled_rows))
+        kept_rows = self._choose_kept_logits(len(sampled_rows))
+        hidden_rows, hidden_starts = self._choose_hidden()
         self.batch = Batch(
             token_ids=token_ids,
             positions=positions,
-            slots=block_table[owner, positions // block_size] * block_size + positions % block_size,
-            adapters=_int32([job.slot for job in jobs])[owner],
+            token_types=np.zeros_like(positions),
+            slots=places[0],
+            window_slots=places[-1],
+            adapters=_int32([one.sequence.adapter_slot for one in work])[owner],
             query_starts=query_starts,
             context_lens=context_lens,
-            block_table=block_table,
-            logit_rows=_int32(sampled_rows + logit_rows),
+            block_table=tables[0],
+            window_block_table=tables[-1],
+            logit_rows=_int32(sampled_rows + kept_rows),
             hidden_rows=_int32(hidden_rows),
             hidden_starts=_int32(hidden_starts),
             sampling=sampling,
             edits=self._edits(),
+            given_tokens=_int32(given_tokens),
+            drafts=_int32(drafts),
             embeds=embeds,
             feedback=feedback,
-            keep_logits=any(logits for _, _, _, logits, _ in self._reads),
+            keep_logits=any(self._logits.values()),
         )
+        self._fill_encoder_inputs()
 
-    def _tokens(self) -> tuple[Array, Array | None, Array | None]:
+    def drawn_rows(self, job: Job) -> range:
+        return self._shares[job].drawn
+
+    def outcomes(self, output: StepOutput) -> Iterator[Outcome]:
+        def drawn(rows: range) -> list[Drawn]:
+            tokens = output.tokens
+            return [Drawn(tokens[row], output.logprobs.get(row)) for row in rows if tokens[row] != REJECTED]
+
+        def cut(array: Array | None, rows: range | None) -> Array | None:
+            return array[rows.start : rows.stop] if rows and array is not None else None
+
+        for one, first in zip(self.work, self._edges, strict=False):
+            job, share = one.sequence, self._shares[one.sequence]
+            outcome = Outcome(one, drawn(share.drawn), drawn(share.scored))
+            if job in self._logits:
+                outcome.logits = cut(output.logits, self._logits[job])
+            if job in self._hidden:
+                outcome.hidden = cut(output.hidden, self._hidden[job])
+                outcome.scores = cut(output.scores, self._hidden[job])
+            if output.taps is not None:
+                outcome.taps = output.taps[:, first : first + one.end - one.start]
+            yield outcome
+
+    def _table(self, group: int, columns: int) -> Array:
+        rows = [one.sequence.tables[group][:columns].tobytes().ljust(4 * columns, b"\0") for one in self.work]
+        return np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), columns)
+
+    def _tokens(self, before: "Step | None") -> tuple[Array, Array | None, Array | None]:
         ids: list[int] = []
         unseen, sources, embeds, embed_count = [], [], [], 0
-        for job, start, stop in self.work:
+        for job, start, stop, _, _, drafts in self.work:
             if start == len(job.tokens):
+                assert before
                 unseen.append(len(ids))
-                sources.append(job.sampled_row)
+                sources.append(before.drawn_rows(job).start)
                 ids.append(0)
                 continue
-            if job.embeds is not None and start < len(job.embeds):
-                embeds.append(given := job.embeds[start:stop])
+            if job.prompt.embeds is not None and start < len(job.prompt.embeds):
+                embeds.append(given := job.prompt.embeds[start:stop])
                 ids += range(-1 - embed_count, -1 - embed_count - len(given), -1)
-                embed_count, start = embed_count + len(given), start + len(given)
+                embed_count += len(given)
+                start += len(given)
             ids += job.tokens[start:stop]
+            ids += drafts
         feedback = None
         if unseen:
             feedback = np.full(len(ids), -1, np.int32)
             feedback[unseen] = sources
         return _int32(ids), feedback, np.concatenate(embeds) if embeds else None
 
-    def _choose_sampled(self, query_starts: list[int]) -> list[int]:
+    def _fill_encoder_inputs(self) -> None:
+        for one, first, last in zip(self.work, self._edges, self._edges[1:], strict=False):
+            job = one.sequence
+            if job.prompt.token_types is not None:
+                types = job.prompt.token_types[one.start : one.stop]
+                self.batch.token_types[first : first + len(types)] = types
+            if job.positions is not None:
+                self.batch.positions[first:last] = job.positions[one.start : one.stop]
+
+    def _choose_sampled(self) -> tuple[list[int], Array, list[int], list[int]]:
+        """The rows where a token is drawn or a given one is scored, with their columns of the Batch."""
         rows: list[int] = []
-        for (job, _, stop), end in zip(self.work, query_starts[1:], strict=True):
-            if len(job.tokens) <= stop < job.max_length:
-                job.sampled_row = len(rows)
-                rows.append(end - 1)
-                self._sampled.append(job)
+        given: list[int] = []
+        drafts: list[int] = []
+        settings = bytearray()
+        self._shares: dict[Job, _Share] = {}
+        for one, first, last in zip(self.work, self._edges, self._edges[1:], strict=False):
+            job, scored, drawn = one.sequence, _NONE, _NONE
+            if job.scores_prompt and (span := one.wanted(job.logit_span)):
+                scored = range(len(rows), len(rows) + len(span))
+                rows += range(first + span.start - one.start, first + span.stop - one.start)
+                given += job.tokens[span.start + 1 : span.stop + 1]
+                drafts += [-1] * len(span)
+                settings += job.scoring_settings * len(span)
+            if one.draws:
+                count = 1 + len(one.drafts)
+                drawn = range(len(rows), len(rows) + count)
+                rows += range(last - count, last)
+                given += [-1] * count
+                drafts += (*one.drafts, -1)
+                settings += job.settings * count
+            self._shares[job] = _Share(scored, drawn)
+        return rows, np.frombuffer(settings, SAMPLING), given, drafts
+
+    def _choose_kept_logits(self, sampled: int) -> list[int]:
+        """The rows whose logits go to the host. Those that are not sampled as well follow the sampled ones."""
+        rows: list[int] = []
+        self._logits: dict[Job, range] = {}
+        for one, first in zip(self.work, self._edges, strict=False):
+            job = one.sequence
+            if job.keeps_drawn_logits:
+                self._logits[job] = self.drawn_rows(job)
+            elif job.logit_span and not job.scores_prompt:
+                span = one.wanted(job.logit_span)
+                self._logits[job] = range(sampled + len(rows), sampled + len(rows) + len(span))
+                rows += range(first + span.start - one.start, first + span.stop - one.start)
         return rows
 
-    def _choose_read(self, query_starts: Array, sampled: int) -> tuple[list[int], list[int], list[int]]:
-        logit_rows: list[int] = []
-        hidden_rows: list[int] = []
-        hidden_starts: list[int] = []
-        for index, (job, start, stop) in enumerate(self.work):
-            if not job.reads_rows or stop <= job.asked:
-                continue
-            first, job.asked = max(start, job.asked), stop
-            offset = int(query_starts[index]) - start
-            logits = range(0)
-            if job.wants_all_logits:
-                logits = range(sampled + len(logit_rows), sampled + len(logit_rows) + stop - first)
-                logit_rows += range(offset + first, offset + stop)
-            elif len(job.tokens) <= stop < job.max_length:
-                logits = range(job.sampled_row, job.sampled_row + 1)
-            wanted = range(offset + max(first, job.hidden_span.start), offset + min(stop, job.hidden_span.stop))
-            runs = range(len(hidden_rows), len(hidden_rows) + len(wanted))[: 1 if job.sums_hidden else None]
-            hidden = range(len(hidden_starts), len(hidden_starts) + len(runs))
-            hidden_starts += runs
-            hidden_rows += wanted
-            self._reads.append((job, Rows(first, stop), offset, logits, hidden))
-        return logit_rows, hidden_rows, hidden_starts
+    def _choose_hidden(self) -> tuple[list[int], list[int]]:
+        rows: list[int] = []
+        starts: list[int] = []
+        self._hidden: dict[Job, range] = {}
+        for one, first in zip(self.work, self._edges, strict=False):
+            job = one.sequence
+            if job.hidden_span and (span := one.wanted(job.hidden_span)):
+                runs = 1 if job.sums_hidden else len(span)
+                self._hidden[job] = range(len(starts), len(starts) + runs)
+                starts += range(len(rows), len(rows) + runs)
+                rows += range(first + span.start - one.start, first + span.stop - one.start)
+        return rows, starts
 
     def _edits(self) -> Array:
         parts = []
-        for row, job in enumerate(self._sampled):
-            if job.has_edits:
-                parts.append(job.edits())
-                parts[-1]["row"] = row
+        for one in self.work:
+            if one.sequence.has_edits and one.draws:
+                for row, edits in zip(self.drawn_rows(one.sequence), one.sequence.edits(one.drafts), strict=True):
+                    edits["row"] = row
+                    parts.append(edits)
         return np.concatenate(parts) if parts else np.zeros(0, EDIT)
-
-    def rows(self, output: StepOutput) -> Iterator[tuple[Job, Rows]]:
-        def share(array: Array | None, span: range) -> Array | None:
-            return array[span.start : span.stop] if span and array is not None else None
-
-        for job, rows, offset, logits, hidden in self._reads:
-            rows.logits = share(output.logits, logits)
-            rows.hidden, rows.scores = share(output.hidden, hidden), share(output.scores, hidden)
-            if output.taps is not None:
-                rows.taps = output.taps[:, offset + rows.start : offset + rows.stop]
-            yield job, rows
-
-    def tokens(self, output: StepOutput) -> Iterator[tuple[Job, int, dict[int, float] | None]]:
-        return zip(self._sampled, output.tokens, map(output.logprobs.get, range(len(self._sampled))), strict=True)

@@ -1,6 +1,8 @@
 """Times an engine, from the call to the last result on the caller's side."""
 
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from queue import SimpleQueue
 from statistics import median
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from llmc.base.errors import LlmcError
+from llmc.runtime.requests import GenerateRequest, ReadRequest
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 from llmc.tools.bandwidth import memory_bandwidth, step_weight_bytes
@@ -52,11 +55,14 @@ def _generate(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dic
     deltas: SimpleQueue[tuple[int, Any]] = SimpleQueue()
     times: list[list[float]] = [[] for _ in prompts]
 
-    def jobs_of(index: int) -> list[Any]:
-        return runtime.generations(prompts[index], params, True, lambda delta: deltas.put((index, delta)))
+    def listener(index: int) -> Callable[[Any], None]:
+        return lambda delta: deltas.put((index, delta))
 
     start = time.perf_counter()
-    with runtime.loop.running([job for index in range(len(prompts)) for job in jobs_of(index)]):
+    requests = [GenerateRequest(prompt, params, stream=True) for prompt in prompts]
+    with ExitStack() as running:
+        for handle in runtime.start([runtime.prepare(one, listener(index)) for index, one in enumerate(requests)]):
+            running.enter_context(handle)
         for _ in range(len(prompts) * work.output_tokens):
             index, delta = deltas.get()
             if isinstance(delta, Exception):
@@ -71,10 +77,7 @@ def _generate(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dic
 
 
 def _embed(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dict[str, float]:
-    results: SimpleQueue[Any] = SimpleQueue()
     start = time.perf_counter()
-    with runtime.loop.running([runtime.readout("embed", prompt, results.put) for prompt in prompts]):
-        for _ in prompts:
-            if isinstance(result := results.get(), Exception):
-                raise result
+    for handle in runtime.submit_all([ReadRequest("embed", prompt) for prompt in prompts]):
+        handle.result()
     return {"input_tokens_per_second": len(prompts) * work.input_tokens / (time.perf_counter() - start)}

@@ -1,13 +1,15 @@
 """Both samplers against transformers' logits processors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from llmc.backends.cuda.sampler import Sampler
-from llmc.backends.onnxruntime.sampling import sample
-from llmc.format.batch import EDIT, SAMPLING
+from llmc.backends.host.sampling import sample
+from llmc.format.batch import REJECTED, SAMPLING, TokenMasks, empty_batch
 from tests.support.ops import DEVICE, gpu_tiles
 
 SETTINGS = [
@@ -32,8 +34,10 @@ def chances(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
     return transformers.LogitsProcessorList(filters)(None, scores).softmax(1)[0].numpy()
 
 
-def on_host(logits, rows):
-    return np.array(sample(logits, rows, np.zeros(0, EDIT)).tokens)
+def on_host(logits, rows, masks=None, **columns):
+    none = np.full(len(rows), -1)
+    batch = replace(empty_batch(), sampling=rows, **{"given_tokens": none, "drafts": none, **columns})
+    return np.array(sample(logits, batch, masks).tokens)
 
 
 def on_device(logits, rows):
@@ -81,3 +85,11 @@ def test_greedy_takes_the_first_best_token_and_reports_broken_rows(sampler):
     logits[2, 3000], logits[3, 7] = np.nan, np.inf
     with gpu_tiles():
         assert sampler(logits, rows_of(4)).tolist() == [4999, 2100, -1, -1]
+
+
+def test_the_host_follows_masks_given_tokens_and_drafts():
+    logits = np.tile(np.arange(40, dtype=np.float32), (6, 1))
+    masks = TokenMasks(np.array([0]), np.array([[1 << 5, 1 << 2]], np.int32))
+    given, drafts = np.array([-1, 7, -1, -1, -1, -1]), np.array([-1, -1, 39, 3, 39, -1])
+    tokens = on_host(logits, rows_of(6), masks, given_tokens=given, drafts=drafts)
+    assert tokens.tolist() == [34, 7, 39, 39, REJECTED, REJECTED]

@@ -16,6 +16,7 @@ import transformers
 
 import llmc
 from llmc.base.errors import QueueFull
+from llmc.runtime.requests import ReadRequest
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.oracles import TOLERANCE
@@ -233,10 +234,10 @@ def test_a_full_queue_refuses_at_once(tiny, built):
 
         def overfill():  # on the loop's own thread, so that nothing leaves the queue meanwhile
             for _ in range(3):
-                runtime.loop.submit([runtime.readout("embed", [1], lambda result: None)])
+                runtime.submit(ReadRequest("embed", [1]))
 
         with pytest.raises(QueueFull):
-            runtime.loop.call(overfill)
+            runtime._loop.call(overfill)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -1,74 +1,136 @@
-"""Drives the scheduler and the allocator against a model of the cache that holds each slot's whole prefix."""
+"""Drives the real steps against a model of a backend, whose cache holds each position's whole prefix."""
 
-from collections import deque
+from collections import Counter
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmc.backends.executor import Limits
+from llmc.backends.executor import CacheGroup, Limits
+from llmc.format.batch import REJECTED, StepOutput
 from llmc.runtime.allocator import BlockAllocator
-from llmc.runtime.scheduler import Scheduler, Sequence
+from llmc.runtime.cache import CacheManager
+from llmc.runtime.jobs import Job, LoadedAdapter, Verdict
+from llmc.runtime.sampling import SamplingParams
+from llmc.runtime.scheduler import Scheduler
+from llmc.runtime.sequence import Status
+from llmc.runtime.speculation.proposer import Proposer
+from llmc.runtime.speculation.speculator import Speculator
+from llmc.runtime.stepper import Stepper
+from llmc.text.prompts import Prompt
 
 SIZE = 4
 
 
-def next_token(salt, prefix):
-    return (sum(prefix) + len(prefix) + len(salt or b"")) % 2
+def next_token(adapter, prefix):
+    return (sum(prefix) + len(prefix) + adapter) % 2
+
+
+def continued(adapter, prefix, count):
+    tokens = list(prefix)
+    for _ in range(count):
+        tokens.append(next_token(adapter, tokens))
+    return tokens
+
+
+class Backend:
+    """It sees batches alone. What a token reads must be the very prefixes that lead to it."""
+
+    def __init__(self, limits):
+        self.limits, self.failure = limits, None
+        self.pools = [{} for _ in limits.groups]
+        self.sampled, self.computed_tokens, self.fails = [], 0, lambda batch: False
+
+    def forward(self, batch):
+        if self.fails(batch):
+            raise MemoryError("planted")
+        limits = self.limits
+        assert len(batch.token_ids) <= limits.tokens and len(batch.context_lens) <= limits.sequences
+        assert len(batch.logit_rows) <= limits.logit_rows
+        tokens = batch.token_ids.tolist()
+        if batch.feedback is not None:
+            assert limits.feeds_back
+            tokens = [
+                token if row < 0 else self.sampled[row] for token, row in zip(tokens, batch.feedback, strict=True)
+            ]
+        owners = np.repeat(np.arange(len(batch.context_lens)), np.diff(batch.query_starts))
+        prefixes = [self._attend(batch, row, owner, tokens[row]) for row, owner in enumerate(owners)]
+        self.computed_tokens += len(tokens)
+        self.sampled, missed = [], False
+        for row, given_token, draft in zip(batch.logit_rows, batch.given_tokens, batch.drafts, strict=True):
+            drawn = next_token(prefixes[row][0], prefixes[row][1:]) if given_token < 0 else int(given_token)
+            self.sampled.append(REJECTED if missed else drawn)
+            missed = draft >= 0 and self.sampled[-1] != draft
+
+    def _attend(self, batch, row, owner, token):
+        position, found = int(batch.positions[row]), set()
+        groups = zip(self.limits.groups, self.pools, strict=True)
+        inputs = [(batch.block_table, batch.slots), (batch.window_block_table, batch.window_slots)]
+        for (group, pool), (table, slots) in zip(groups, inputs, strict=False):
+            seen = range(max(0, position + 1 - group.window) if group.window else 0, position + 1)
+            places = [table[owner, earlier // SIZE] * SIZE + earlier % SIZE for earlier in seen]
+            assert all(SIZE <= place < group.blocks * SIZE for place in places) and places[-1] == slots[row]
+            prefix = (*(pool[places[-2]] if position else [int(batch.adapters[row])]), token)
+            assert prefix[0] == batch.adapters[row] and len(prefix) == position + 2
+            pool[places[-1]] = prefix
+            assert [pool[place] for place in places] == [prefix[: earlier + 2] for earlier in seen]
+            found.add(prefix)
+        (prefix,) = found
+        return prefix
+
+    def sample(self, masks):
+        output = StepOutput(self.sampled)
+        return lambda: output
+
+
+class Request(Job):
+    takes_drafts, settings = True, SamplingParams().settings_row(0, 2)
+
+    def __init__(self, prompt, new_tokens, sharing="base", needs_last_token=False, scores=False):
+        super().__init__(Prompt(prompt), new_tokens, LoadedAdapter("a", 0, b"a") if sharing == "adapter" else None)
+        self.salt = None if sharing == "none" else self.salt
+        self.needs_last_token = self._always_needs = needs_last_token
+        self.scored, self.error = [], None
+        if scores:
+            self.scores_prompt, self.scoring_settings = True, self.settings
+            self.logit_span, self.reusable = range(len(prompt) - 1), 0
+
+    def offer(self, drafts):
+        self.drafts, self.needs_last_token = drafts or (), self._always_needs or drafts is not None
+
+    def receive(self, outcome):
+        self.scored += [drawn.token for drawn in outcome.scored]
+        tokens = [drawn.token for drawn in outcome.drawn]
+        return Verdict(tokens, outcome.work.stop + len(tokens) == self.max_length)
+
+    def fail(self, error):
+        self.error = error
+
+
+class Guesses(Proposer):
+    def __init__(self, wrong):
+        self._wrong, self._random = wrong, np.random.RandomState(0)
+
+    def propose(self, counts):
+        right = {job: continued(job.adapter_slot, job.tokens, n)[len(job.tokens) :] for job, n in counts.items()}
+        return {job: tuple(t ^ int(self._random.rand() < self._wrong) for t in run) for job, run in right.items()}
 
 
 class Machine:
-    """Steps take effect when they are scheduled, and their tokens arrive up to `depth` steps later."""
+    def __init__(self, limits, wrong=None):
+        self.backend, self.scheduler = Backend(limits), Scheduler(limits, CacheManager(limits.groups, SIZE))
+        self.speculator = None if wrong is None else Speculator(Guesses(wrong), 5, on_gpu=True)
+        self.stepper = Stepper(self.backend, self.scheduler, 2, self.speculator)
 
-    def __init__(self, limits):
-        self.scheduler, self.limits = Scheduler(limits, SIZE), limits
-        self.cache, self.in_flight, self.ended, self.sampled = {}, deque(), set(), {}
-        self.computed_tokens = 0
-
-    def end(self, sequence):
-        self.ended.add(sequence)
-        self.scheduler.remove(sequence)
+    def add(self, *arguments, **keywords):
+        self.stepper.add(request := Request(*arguments, **keywords))
+        return request
 
     def advance(self):
-        work = self.scheduler.schedule()
-        assert sum(stop - start for _, start, stop in work) <= self.limits.tokens
-        assert len({sequence for sequence, _, _ in work}) == len(work) <= self.limits.sequences
-        if work:
-            self.in_flight.append(
-                [(sequence, stop, self.compute(sequence, start, stop)) for sequence, start, stop in work]
-            )
-        if self.in_flight and (not work or len(self.in_flight) == self.limits.depth):
-            for sequence, stop, token in self.in_flight.popleft():
-                self.finish(sequence, stop, token)
-            return True
-        return bool(work)
-
-    def compute(self, sequence, start, stop):
-        tokens = sequence.tokens
-        if stop > len(tokens):
-            assert self.limits.feeds_back and sequence.runs_ahead and stop == len(tokens) + 1
-            tokens = [*tokens, self.sampled[sequence]]
-        for position in range(stop):
-            block = sequence.blocks[position // SIZE]
-            slot, content = (block, position % SIZE), (sequence.salt, tokens[: position + 1])
-            if position >= start:
-                assert 0 < block < self.limits.blocks
-                assert sum(block in other.blocks for other in self.scheduler.running) == 1, "wrote to a shared block"
-                self.cache[slot] = content
-            assert self.cache[slot] == content, "read what another sequence wrote"
-        self.computed_tokens += stop - start
-        if len(sequence.tokens) <= stop < sequence.max_length:
-            self.sampled[sequence] = next_token(sequence.salt, tokens[:stop])
-            return self.sampled[sequence]
-        return None
-
-    def finish(self, sequence, stop, token):
-        self.scheduler.computed(sequence, stop)
-        if token is not None:
-            sequence.pending -= 1
-            if sequence not in self.ended:
-                sequence.tokens.append(token)
-        if sequence not in self.ended and len(sequence.tokens) == sequence.max_length <= stop + (token is not None):
-            self.end(sequence)
+        busy = self.stepper.advance()
+        assert self.stepper.fault is None
+        self.scheduler.cache.check_integrity(self.scheduler.running)
+        return busy
 
     def drain(self):
         for _ in range(5000):
@@ -77,68 +139,109 @@ class Machine:
         raise AssertionError("the scheduler never ran dry")
 
 
-def sequence_of(prompt, new_tokens, salt=b"", runs_ahead=False):
-    return Sequence(list(prompt), len(prompt) + new_tokens, len(prompt), salt, runs_ahead)
+def plain(blocks, tokens=64, window=0):
+    return Limits((CacheGroup(blocks, window),), tokens, 8, 64)
 
 
 prompts = st.builds(lambda same, rest: [0] * same + rest, st.integers(1, 10), st.lists(st.integers(0, 1), max_size=6))
-arrivals = st.tuples(prompts, st.integers(0, 12), st.sampled_from([b"", b"", b"adapter", None]), st.booleans())
+sharings = st.sampled_from(["base", "base", "adapter", "none"])
+arrivals = st.tuples(prompts, st.integers(0, 12), sharings, st.booleans(), st.sampled_from([False, False, True]))
+full = st.builds(CacheGroup, st.integers(8, 14), st.just(0))
+sliding = st.builds(CacheGroup, st.integers(4, 12), st.integers(2, 9))
 limits = st.builds(
-    lambda blocks, tokens, sequences, depth: Limits(blocks, tokens, sequences, *depth),
-    st.integers(8, 14),
+    lambda groups, tokens, sequences, spare, depth: Limits(groups, tokens, sequences, sequences + spare, *depth),
+    st.tuples(full) | st.tuples(sliding) | st.tuples(full, sliding),
     st.integers(1, 24),
     st.integers(1, 6),
+    st.integers(0, 12),
     st.sampled_from([(1, False), (2, True), (3, False)]),
 )
+scripts = st.lists(st.tuples(arrivals, st.integers(0, 6), st.none() | st.integers(0, 20)), min_size=1, max_size=12)
 
 
-@settings(max_examples=400)
-@given(
-    limits, st.lists(st.tuples(arrivals, st.integers(0, 6), st.none() | st.integers(0, 20)), min_size=1, max_size=12)
-)
-def test_every_request_ends_rightly_and_no_block_leaks(limits, script):
-    machine, requests, cancelled = Machine(limits), [], set()
+@settings(max_examples=500)
+@given(limits, st.sampled_from([None, 0.0, 0.3, 1.0]), scripts)
+def test_every_request_ends_rightly_and_no_block_leaks(limits, wrong, script):
+    machine, requests, cancelled = Machine(limits, wrong), [], set()
     for arrival, steps, victim in script:
-        requests.append((sequence_of(*arrival), len(arrival[0])))
-        machine.scheduler.add(requests[-1][0])
+        requests.append(machine.add(*arrival))
         for _ in range(steps):
             machine.advance()
         if victim is not None and victim < len(requests):
-            cancelled.add(requests[victim][0])
-            machine.end(requests[victim][0])
+            cancelled.add(requests[victim])
+            machine.stepper.cancel(requests[victim])
     machine.drain()
-    for sequence, prompt_length in requests:
-        assert sequence in machine.ended and not sequence.pending
-        assert sequence in cancelled or len(sequence.tokens) == sequence.max_length
-        for position in range(prompt_length, len(sequence.tokens)):
-            assert sequence.tokens[position] == next_token(sequence.salt, sequence.tokens[:position])
-    assert machine.scheduler.allocator.free == limits.blocks - 1
-    assert not machine.scheduler.running and not machine.scheduler.waiting
+    for request in requests:
+        assert request.status is Status.FINISHED and not request.steps_in_flight and not request.error
+        prompt = request.prompt.tokens
+        assert request.tokens == continued(request.adapter_slot, prompt, len(request.tokens) - len(prompt))
+        if request not in cancelled:
+            assert len(request.tokens) == request.max_length
+            assert request.scored == (prompt[1:] if request.scores_prompt else [])
+    assert not machine.scheduler.running and not machine.scheduler.waiting and not machine.scheduler.cache.used_tokens
 
 
 def test_a_full_pool_preempts_the_newest():
-    machine = Machine(Limits(5, 64, 8))
-    old, new = sequence_of([0] * 4, 12, None), sequence_of([1] * 4, 12, None)
-    for sequence in (old, new):
-        machine.scheduler.add(sequence)
-    while old not in machine.ended:
+    machine = Machine(plain(5))
+    old, new = machine.add([0] * 4, 12, "none"), machine.add([1] * 4, 12, "none")
+    while old.status is not Status.FINISHED:
         machine.advance()
-    assert machine.scheduler.preemptions == 1 and new not in machine.ended
+    assert machine.scheduler.preemptions == 1 and new.status is not Status.FINISHED
 
 
 def test_admission_leaves_room_for_the_running_to_grow():
-    scheduler = Scheduler(Limits(11, 64, 8), SIZE)
+    machine = Machine(plain(11))
     for _ in range(8):
-        scheduler.add(sequence_of([1] * 4, 16, None))
-    assert len(scheduler.schedule()) == 4  # a block each, and two kept for each of those before
+        machine.add([1] * 4, 16, "none")
+    assert len(machine.scheduler.schedule()) == 4  # a block each, and two kept for each of those before
 
 
 def test_samples_of_one_prompt_compute_its_full_blocks_once():
-    machine = Machine(Limits(64, 64, 8))
+    machine = Machine(plain(64))
     for _ in range(4):
-        machine.scheduler.add(sequence_of([1] * 17, 1))
+        machine.add([1] * 17, 1)
     machine.drain()
-    assert machine.computed_tokens == 16 + 4
+    assert machine.backend.computed_tokens == 16 + 4
+
+
+def test_a_prefix_is_reused_although_the_blocks_behind_its_window_are_gone():
+    machine = Machine(plain(6, window=6))
+    machine.add([1] * 41, 1)
+    machine.drain()
+    again = machine.add([1] * 41, 1)
+    machine.drain()
+    assert again.cached_tokens == 40 and machine.backend.computed_tokens == 41 + 1
+
+
+def test_a_stream_gets_a_token_at_every_step_beside_an_older_long_prompt():
+    machine = Machine(plain(128, tokens=16))
+    long = machine.add([1] * 300, 0)
+    machine.advance()
+    stream = machine.add([0, 1], 10)
+    for count in range(1, 11):
+        machine.advance()
+        assert len(stream.tokens) == 2 + count
+    assert long.status is Status.RUNNING
+
+
+def test_a_failed_step_fails_only_the_requests_in_it():
+    machine = Machine(plain(64, tokens=1))
+    doomed, spared = machine.add([1], 4), machine.add([0], 4)
+    machine.backend.fails = lambda batch: batch.token_ids[0] == 1 and batch.positions[0] == 0
+    machine.drain()
+    assert "out of memory" in str(doomed.error) and spared.tokens == continued(-1, [0], 4)
+
+
+def test_drafts_follow_acceptance_and_the_batch_down_to_none():
+    drafted = Counter()
+    for name, wrong, requests in (("right", 0.0, 1), ("wrong", 1.0, 1), ("crowded", 0.0, 32)):
+        machine = Machine(Limits((CacheGroup(2048),), 512, 32, 256))
+        machine.stepper.speculator = speculator = Speculator(Guesses(wrong), 5, on_gpu=False)
+        for _ in range(requests):
+            machine.add([1], 121 if requests == 1 else 20)
+        machine.drain()
+        drafted[name] = speculator.drafted_tokens
+    assert drafted["right"] == 100 and drafted["wrong"] < 25 and drafted["crowded"] == 0
 
 
 def test_the_least_recently_used_prefix_is_evicted():

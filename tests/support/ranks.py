@@ -9,9 +9,9 @@ from unittest.mock import patch
 import numpy as np
 
 import llmc
-from llmc.backends import open_rank
 from llmc.backends.onnxruntime.session import Session
 from llmc.backends.peers import Peers
+from llmc.backends.targets import find_target
 
 _PATIENCE = 60
 
@@ -53,18 +53,22 @@ class _Threads:
         shared = _Meeting(len(ranks)), [_Meeting(manifest.tp) for _ in ranks], [SimpleQueue() for _ in ranks]
         peers = [_ThreadPeers(rank, manifest, *shared) for rank in ranks]
         self._pool = ThreadPoolExecutor(len(ranks))
-        self._executors = list(self._pool.map(lambda own: open_rank(folder, manifest, options, own), peers))
+        load = find_target(manifest.target).load
+        self._executors = list(self._pool.map(lambda own: load(folder, manifest, options, own), peers))
         self.limits, self._shards = self._executors[0].limits, manifest.tp
 
-    def submit(self, batch):
-        stages = list(self._pool.map(lambda executor: executor.submit(batch)(), self._executors))[:: self._shards]
-        if stages[-1].taps is not None:
-            stages[-1].taps = np.concatenate([stage.taps for stage in stages])
+    def forward(self, batch):
+        list(self._pool.map(lambda executor: executor.forward(batch), self._executors))
+
+    def sample(self, masks):
+        stages = [executor.sample(masks)() for executor in self._executors][:: self._shards]
+        if taps := [stage.taps for stage in stages if stage.taps is not None]:
+            stages[-1].taps = np.concatenate(taps)
         return lambda: stages[-1]
 
-    def load_adapter(self, slot, folder):
+    def load_adapter(self, slot, prepared):
         for executor in self._executors:
-            executor.load_adapter(slot, folder)
+            executor.load_adapter(slot, prepared)
 
     def close(self):
         self._pool.shutdown()
@@ -74,8 +78,8 @@ class _Threads:
 def ranks_in_threads():
     """Sessions keep their own thread pools, since a shared one would bind this whole process."""
     with (
-        patch("llmc.runtime.runtime.open_executor", _Threads),
-        patch("llmc.backends.onnxruntime.program.Session", lambda *arguments, alone: Session(*arguments)),
+        patch("llmc.runtime.opening.open_executor", _Threads),
+        patch("llmc.backends.onnxruntime.chain.Session", lambda *arguments, alone: Session(*arguments)),
     ):
         yield
 

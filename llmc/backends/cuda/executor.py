@@ -1,7 +1,7 @@
 """Runs steps on a GPU: one upload, one graph replay, one download, with the host a step ahead."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +17,18 @@ from llmc.backends.cuda.program import Program
 from llmc.backends.cuda.sampler import Sampler
 from llmc.backends.cuda.tuning import fastest
 from llmc.backends.cuda.upload import Layout, Uploader
-from llmc.backends.executor import Limits, pool_blocks, room_for_cache
+from llmc.backends.executor import Limits, wanted_taps
 from llmc.backends.peers import ALONE, Peers
+from llmc.backends.pools import room_for_cache, size_pools
 from llmc.base.progress import progress
-from llmc.format.batch import Batch, StepOutput, empty_batch
-from llmc.format.graph import cache_bytes_per_token, computed_taps, received_tap
+from llmc.format.batch import BATCH_INPUTS, CACHE_GROUPS, Batch, StepOutput, TokenMasks, empty_batch
 from llmc.format.graph_files import GRAPH_FILE, load_graph
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
-from llmc.lora.slots import slot_contents
+from llmc.format.signature import GIVEN_ROWS, Signature
+from llmc.lora.slots import SlotLayout
 from llmc.ops.device import TORCH_DTYPES
+from llmc.weights.recipes import Array
 
 _DEPTH = 2
 _MAX_SMALL_DECODE = 16
@@ -46,6 +48,8 @@ class Plan:
 
 
 class CudaExecutor:
+    failure = None
+
     def __init__(
         self,
         folder: Path,
@@ -58,17 +62,20 @@ class CudaExecutor:
         self._gpu = gpu = Gpu(folder, manifest, options, peers)
         with gpu.active():
             model = load(self._folder, manifest, options, gpu)
-            self._taps = computed_taps(model.graph) if options.taps else []
-            self._received = received_tap(model.graph)
-            self._sent = computed_taps(model.graph)[-1] if peers.sends else None
-            self._allocate(model, options)
+            signature, stored = Signature.of(model.graph), load_graph(self._folder)
+            self._taps = wanted_taps(signature, options)
+            self._received = next(iter(signature.received.values()), None)
+            self._sent = signature.computed_taps[-1] if peers.sends else None
+            self._tables = [names.table for names in CACHE_GROUPS if names.table in signature.batch]
+            self._slots = SlotLayout(stored) if manifest.adapter_slots else None
+            self._allocate(model, Signature.of(stored), options)
             shapes = captured_shapes(self.limits.tokens, self.limits.sequences, "generate" in manifest.heads)
             self._shapes = shapes
             self._plans: dict[Shape, Plan] = {}
             if gpu.real:
                 self._warm_up()
 
-    def _allocate(self, model: Model, options: LoadOptions) -> None:
+    def _allocate(self, model: Model, stored: Signature, options: LoadOptions) -> None:
         """Everything but the cache first, so that the cache can take what is left."""
         gpu, manifest = self._gpu, self._manifest
         step_tokens = options.max_batch_tokens or (DEFAULT_TOKENS if gpu.real else 512)
@@ -84,18 +91,20 @@ class CudaExecutor:
         arena_bytes = max(program.arena_bytes for program in (self._program, self._small_decode) if program)
         advice = "Lower max_batch_tokens or max_batch_size" if manifest.causal else "Build with a lower --max-seq-len"
         self._arena = gpu.allocate(arena_bytes, f"A step of {tokens} tokens", advice)
-        self._uploader = Uploader(gpu, Layout(self._largest, self._table_width), _DEPTH)
+        self._uploader = Uploader(gpu, Layout(self._largest, self._table_width, self._tables), _DEPTH)
         self._sampler = Sampler(gpu, sequences, manifest.vocab_size)
 
         free = gpu.free_bytes()
         if options.kv_cache_tokens is None:
             free = room_for_cache(free, sequences, manifest) if gpu.real else min(free, _INTERPRETER_CACHE_BYTES)
-        blocks = pool_blocks(manifest, options, sequences, cache_bytes_per_token(model.graph), free, gpu.peers)
-        self.limits = Limits(blocks, step_tokens, sequences, _DEPTH, feeds_back=True)
+        groups = size_pools(
+            stored, manifest, options, tokens=step_tokens, sequences=sequences, free_bytes=free, peers=gpu.peers
+        )
+        self.limits = Limits(groups, step_tokens, sequences, sequences, _DEPTH, feeds_back=True)
         self._resident = dict(model.weights)
         for value in model.graph.inputs:
-            if str(value.name).startswith(("cache.", "adapter.", "embeds")) or value is self._received:
-                shape, dtype = sized(value, {**capacity, "blocks": blocks})
+            if value.name not in BATCH_INPUTS:
+                shape, dtype = sized(value, capacity | self.limits.pool_sizes)
                 memory = gpu.allocate(int(math.prod(shape) * dtype.itemsize), str(value.name), "Lower memory_fraction")
                 self._resident[str(value.name)] = memory.view(TORCH_DTYPES[dtype]).view(shape)
 
@@ -128,10 +137,11 @@ class CudaExecutor:
         return self._plans[shape]
 
     def _bind(self, program: Program, shape: Shape, capture: bool) -> Plan:
-        layout = Layout(shape, self._table_width)
+        layout = Layout(shape, self._table_width, self._tables)
         inputs = self._uploader.views(layout)
-        if self._received and (name := self._received.name):
-            inputs[name] = self._resident[name][: shape.tokens]
+        for name in ("features", self._received and self._received.name):
+            if name and name in self._resident:
+                inputs[name] = self._resident[name][: shape.tokens]
         steps, outputs = program.bind(shape._asdict(), self._resident | inputs, self._arena)
         if "logits" in outputs:
             steps.insert(0, partial(self._sampler.feed_back, inputs["token_ids"], inputs["feedback"]))
@@ -146,22 +156,29 @@ class CudaExecutor:
             self._uploader.upload(layout, empty_batch())
         return Plan(layout, self._gpu.capture(run) if capture else run, inputs | outputs)
 
-    def submit(self, batch: Batch) -> Callable[[], StepOutput]:
+    def forward(self, batch: Batch) -> None:
         with self._gpu.active():
             shape = choose(self._shapes, batch)
             plan = self._captured(shape) if shape else self._bind(self._program, Shape.of(batch), capture=False)
             self._uploader.upload(plan.layout, batch)
             if self._received:
                 self._gpu.peers.receive(plan.tensors[str(self._received.name)])
-            elif batch.embeds is not None:
-                self._resident["embeds"][: len(batch.embeds)].copy_(torch.from_numpy(batch.embeds), non_blocking=True)
+            for name in GIVEN_ROWS:
+                if name in self._resident and (rows := getattr(batch, name)) is not None:
+                    self._resident[name][: len(rows)].copy_(torch.from_numpy(rows), non_blocking=True)
             plan()
             if self._sent:
                 self._gpu.peers.send(plan.tensors[self._sent])
                 batch = replace(empty_batch(), token_ids=batch.token_ids)  # the heads are in the last stage
-            return self._collect(plan.tensors, batch)
+            self._started = plan.tensors, batch
 
-    def _collect(self, tensors: dict[str, torch.Tensor], batch: Batch) -> Callable[[], StepOutput]:
+    def sample(self, masks: TokenMasks | None) -> Callable[[], StepOutput]:
+        with self._gpu.active():
+            return self._collect(*self._started, masks)
+
+    def _collect(
+        self, tensors: dict[str, torch.Tensor], batch: Batch, masks: TokenMasks | None
+    ) -> Callable[[], StepOutput]:
         """Queue the downloads. The next step may overwrite the arena as soon as they have run."""
         gpu, wanted = self._gpu, {}
         if batch.keep_logits:
@@ -177,7 +194,7 @@ class CudaExecutor:
             wanted["taps"] = torch.stack([tensors[name][: len(batch.token_ids)] for name in self._taps])
         copies = {name: gpu.download(tensor.float()) for name, tensor in wanted.items()}
         sampled = len(batch.sampling)
-        fill = self._sampler.finish(tensors["logits"][:sampled], tensors["sampling"], batch) if sampled else None
+        fill = self._sampler.finish(tensors["logits"][:sampled], tensors["sampling"], batch, masks) if sampled else None
         wait = gpu.mark()
 
         def result() -> StepOutput:
@@ -189,9 +206,10 @@ class CudaExecutor:
 
         return result
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
+    def load_adapter(self, slot: int, prepared: Mapping[str, Array]) -> None:
+        assert self._slots
         with self._gpu.active():
-            for name, contents in slot_contents(load_graph(self._folder), folder):
+            for name, contents in self._slots.arrange(prepared):
                 self._resident[name][slot].copy_(torch.from_numpy(contents))
 
     def close(self) -> None:

@@ -16,11 +16,11 @@ _PADDING = {"adapters": -1, "logit_adapters": -1, "feedback": -1}
 class Layout:
     """Where each input lies, in int32 words.
 
-    The block table comes last and column by column, so a copy can end at the widest column in use.
+    The block tables come last and column by column, so a copy can end at the widest column in use.
     """
 
-    def __init__(self, shape: Shape, table_width: int) -> None:
-        self.shape, self.table_width = shape, table_width
+    def __init__(self, shape: Shape, table_width: int, tables: list[str]) -> None:
+        self.shape, self.table_width, self.tables = shape, table_width, tables
         sizes = {**shape._asdict(), "sequence_edges": shape.sequences + 1}
         lengths = {name: sizes[dims[0]] for name, dims in BATCH_INPUTS.items() if len(dims) == 1}
         lengths |= {"feedback": shape.tokens, "sampling": shape.logit_count * _SAMPLING_WORDS}
@@ -29,7 +29,7 @@ class Layout:
         for name, length in lengths.items():
             self.places[name] = slice(self.table_start, self.table_start + length)
             self.table_start += length + -length % 64
-        self.words = self.table_start + shape.sequences * table_width
+        self.words = self.table_start + table_width * len(tables) * shape.sequences
 
 
 class Uploader:
@@ -40,8 +40,9 @@ class Uploader:
     def views(self, layout: Layout) -> dict[str, torch.Tensor]:
         views = {name: self._device[place] for name, place in layout.places.items()}
         views["sampling"] = views["sampling"].view(-1, _SAMPLING_WORDS)
-        table = self._device[layout.table_start : layout.words].view(layout.table_width, layout.shape.sequences)
-        return views | {"block_table": table.T}
+        tables = self._device[layout.table_start : layout.words]
+        tables = tables.view(layout.table_width, len(layout.tables), layout.shape.sequences)
+        return views | {name: tables[:, index].T for index, name in enumerate(layout.tables)}
 
     def upload(self, layout: Layout, batch: Batch) -> None:
         """Padding tokens belong to no sequence and write to block 0; padding sequences have no tokens."""
@@ -53,6 +54,8 @@ class Uploader:
             target[: len(values)] = values
             target[len(values) :] = len(batch.token_ids) if name == "query_starts" else _PADDING.get(name, 0)
         count, columns = batch.block_table.shape
-        end = layout.table_start + columns * layout.shape.sequences
-        words[layout.table_start : end].reshape(columns, layout.shape.sequences)[:, :count] = batch.block_table.T
+        end = layout.table_start + columns * len(layout.tables) * layout.shape.sequences
+        tables = words[layout.table_start : end].reshape(columns, len(layout.tables), layout.shape.sequences)
+        for index, name in enumerate(layout.tables):
+            tables[:, index, :count] = getattr(batch, name).T
         self._device[:end].copy_(host[:end], non_blocking=True)

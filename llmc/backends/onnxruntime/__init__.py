@@ -1,1 +1,1 @@
-"""The `cpu` and `ort-cuda` targets: the graph lowered for ONNX Runtime."""
+"""The `ort-cpu` and `ort-cuda` targets: the graph lowered for ONNX Runtime."""

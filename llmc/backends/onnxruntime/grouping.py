@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from llmc.format.batch import BATCH_INPUTS, Batch
-from llmc.format.graph import cache_bytes_per_token
 from llmc.format.graph_files import weight_bytes
+from llmc.format.signature import Signature
 from llmc.ops import Attention, PagedAttention, op_of
 from llmc.weights.recipes import Array
 
@@ -28,7 +28,7 @@ class Costs:
     def of(graph: ir.Graph) -> "Costs":
         attention = [op for op in map(op_of, graph) if isinstance(op, Attention | PagedAttention)]
         pair = sum(op.heads * op.head_dim for op in attention)
-        return Costs(max(weight_bytes(graph), 4 << 20), 2 * cache_bytes_per_token(graph), pair)
+        return Costs(max(weight_bytes(graph), 4 << 20), 2 * Signature.of(graph).cache_bytes_per_token, pair)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """One graph in ONNX Runtime, with its cache and adapter slots bound in place."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from llmc.backends.executor import CacheGroup
 from llmc.base.errors import LlmcError
-from llmc.format.graph import caches
 from llmc.format.graph_files import as_model
 from llmc.format.options import LoadOptions
+from llmc.format.signature import Signature, updated_name
 from llmc.ops import Spec
 from llmc.ops.lowering import lower
 from llmc.weights.recipes import Array
@@ -25,20 +27,24 @@ class Session:
     def __init__(self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alone: bool = True) -> None:
         """Lowers `graph` in place. Its weights lie in `folder`. Unless `alone`, it is one piece of many."""
         self._device = ("cuda", options.gpu_index) if on_gpu else ("cpu", 0)
-        self._block_rows = {cache.name: int(np.prod(Spec.of(cache).shape[1:4])) for cache in caches(graph)}
+        signature = Signature.of(graph)
+        # Each pool's group, and the rows that one of its blocks has once it is lowered.
+        self._pools = {
+            name: (cache.group, math.prod(Spec.of(cache.value).shape[1:4])) for name, cache in signature.caches.items()
+        }
+        self._outputs = {name: Spec.of(value) for name, value in signature.results.items()}
         lower(graph, "onnxruntime")
         self._session = _open(graph, folder, on_gpu, options, alone)
         self._inputs = {str(value.name): Spec.of(value) for value in graph.inputs}
-        self._outputs = {str(v.name): Spec.of(v) for v in graph.outputs if not str(v.name).startswith("updated_")}
         self._state: dict[str, Any] = {}
         self._kept_binding: Any = None
         self._alone = alone
-        for name in [name for name in self._inputs if name.startswith("adapter.")]:
+        for name in signature.adapters:
             self._hold(name, self._inputs[name].shape)
 
-    def allocate_cache(self, blocks: int) -> None:
-        for name, rows in self._block_rows.items():
-            self._hold(str(name), (blocks * rows, self._inputs[str(name)].shape[1]))
+    def allocate_cache(self, groups: Sequence[CacheGroup]) -> None:
+        for name, (group, block_rows) in self._pools.items():
+            self._hold(name, (groups[group].blocks * block_rows, self._inputs[name].shape[1]))
 
     def _hold(self, name: str, shape: tuple[int, ...]) -> None:
         zeros = np.zeros(shape, self._inputs.pop(name).dtype.numpy())
@@ -48,8 +54,8 @@ class Session:
         binding = self._session.io_binding()
         for name, value in self._state.items():
             binding.bind_ortvalue_input(name, value)
-            if name in self._block_rows:  # one value as input and output keeps ScatterND from copying the pool
-                binding.bind_ortvalue_output(f"updated_{name}", value)
+            if name in self._pools:  # one value as input and output keeps ScatterND from copying the pool
+                binding.bind_ortvalue_output(updated_name(name), value)
         return binding
 
     def write_slot(self, name: str, slot: int, contents: Array) -> None:
@@ -70,12 +76,7 @@ class Session:
         for name, (shape, dtype) in self._outputs.items():
             array = outputs[name] = np.empty([sizes.get(size, size) for size in shape], dtype.numpy())
             binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-        try:
-            self._session.run_with_iobinding(binding)
-        except Exception as error:
-            if "alloc" in str(error):
-                raise MemoryError(str(error)) from None
-            raise
+        self._session.run_with_iobinding(binding)
         return outputs
 
 
@@ -95,7 +96,8 @@ def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alo
             "An ort-cuda engine needs onnxruntime-gpu, and the installed onnxruntime has no CUDA provider. "
             "Uninstall it and install llmc's `ort-cuda` extra, or build with --target cpu."
         )
-    ort.disable_telemetry_events()
+    if on_gpu:
+        ort.preload_dlls()  # the CUDA and cuDNN libraries that pip installed are on no search path
     settings = ort.SessionOptions()
     settings.log_severity_level = 4
     settings.enable_mem_pattern = False  # shapes change at every step, and each would be planned and kept

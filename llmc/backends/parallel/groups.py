@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from llmc.backends.parallel.launch import Seat
+from llmc.backends.parallel.launch import Membership
 from llmc.backends.parallel.link import PATIENCE
 from llmc.backends.parallel.placement import Placement
 from llmc.backends.peers import Peers
@@ -22,9 +22,9 @@ T = TypeVar("T")
 class Groups(Peers):
     """The stage's ranks are torch's default group. A pair of ranks joins each shard to itself in the next stage."""
 
-    def __init__(self, store: distributed.Store, seat: Seat, manifest: Manifest, placement: Placement) -> None:
-        stage, shard = divmod(seat.rank, manifest.tp)
-        self.rank, self.sharing, self.sends = seat.rank, placement.sharing, stage + 1 < manifest.pp
+    def __init__(self, store: distributed.Store, member: Membership, manifest: Manifest, placement: Placement) -> None:
+        stage, shard = divmod(member.rank, manifest.tp)
+        self.rank, self.sharing, self.sends = member.rank, placement.sharing, stage + 1 < manifest.pp
         self.capturable = placement.nccl or manifest.tp == 1
         self._store, self._ranks, self._rounds = store, manifest.ranks, count()
         self._device = torch.device("cuda", placement.options.gpu_index) if placement.nccl else torch.device("cpu")
@@ -39,10 +39,10 @@ class Groups(Peers):
             distributed.init_process_group(backend, store=own, rank=shard, world_size=manifest.tp, timeout=PATIENCE)
             distributed.all_reduce(probe)
         if stage:
-            self._before = self._pair(seat.rank - manifest.tp, 1)
+            self._before = self._pair(member.rank - manifest.tp, 1)
             self.receive(probe)
         if self.sends:
-            self._after = self._pair(seat.rank, 0)
+            self._after = self._pair(member.rank, 0)
             self.send(probe)
 
     def _pair(self, sender: int, member: int) -> Any:

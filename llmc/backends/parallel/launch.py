@@ -18,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Seat:
+class Membership:
     """A rank's place among the others, and the address of the store where they meet."""
 
     rank: int
@@ -30,8 +30,8 @@ class Seat:
     loopback: bool = False
 
 
-def torchrun_seat(manifest: Manifest) -> Seat | None:
-    """This process's seat, if torchrun started it as one of several."""
+def torchrun_membership(manifest: Manifest) -> Membership | None:
+    """This process's member, if torchrun started it as one of several."""
     env, ranks = os.environ, manifest.ranks
     if "TORCHELASTIC_RUN_ID" not in env or env.get("WORLD_SIZE", "1") == "1":
         return None
@@ -42,22 +42,22 @@ def torchrun_seat(manifest: Manifest) -> Seat | None:
         )
     rank, local_rank, local_ranks = (int(env[name]) for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"))
     prefix = f"llmc/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}"  # the store outlives a restart
-    return Seat(rank, local_rank, local_ranks, env["MASTER_ADDR"], int(env["MASTER_PORT"]), prefix)
+    return Membership(rank, local_rank, local_ranks, env["MASTER_ADDR"], int(env["MASTER_PORT"]), prefix)
 
 
 def loopback_interface() -> str:
     return next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
 
 
-def start_worker(folder: Path, seat: Seat) -> subprocess.Popen[bytes]:
+def start_worker(folder: Path, member: Membership) -> subprocess.Popen[bytes]:
     """The worker has a session of its own, so Ctrl-C reaches only its parent."""
     env = {"OMP_NUM_THREADS": "1", **os.environ}  # torch and numpy only copy here, and their idle threads spin
     env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    if seat.loopback:
+    if member.loopback:
         interface = loopback_interface()
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "NCCL_IB_DISABLE": "1"}
-    if seat.local_rank:
+    if member.local_rank:
         env["TTY_COMPATIBLE"] = "0"  # one rank draws the progress bars
-    orders = json.dumps({"folder": str(folder.absolute()), "seat": asdict(seat)})
+    orders = json.dumps({"folder": str(folder.absolute()), "member": asdict(member)})
     command = [find_python(), "-P", "-m", "llmc.backends.parallel.worker", orders]
     return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as distributed
 
-from llmc.backends.parallel.launch import LOOPBACK, Seat, loopback_interface
+from llmc.backends.parallel.launch import LOOPBACK, Membership, loopback_interface
 from llmc.backends.parallel.messages import Message, decode
 from llmc.weights.recipes import Array
 
@@ -25,11 +25,11 @@ def host_store() -> tuple[distributed.Store, int]:
     return distributed.TCPStore(LOOPBACK, port, None, True, PATIENCE, master_listen_fd=listener.detach()), port
 
 
-def open_store(seat: Seat, driver: bool) -> distributed.Store:
+def open_store(member: Membership, driver: bool) -> distributed.Store:
     """torchrun's agent hosts the store, unless it was told to leave that to rank 0."""
-    hosts = driver and not seat.loopback and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    store = distributed.TCPStore(seat.host, seat.port, None, hosts, PATIENCE, multi_tenant=True)
-    return distributed.PrefixStore(seat.prefix, store)
+    hosts = driver and not member.loopback and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = distributed.TCPStore(member.host, member.port, None, hosts, PATIENCE, multi_tenant=True)
+    return distributed.PrefixStore(member.prefix, store)
 
 
 def arrival(member: int) -> str:

@@ -9,15 +9,15 @@ from dataclasses import asdict
 from pathlib import Path
 from queue import SimpleQueue
 
-from llmc.backends import open_rank
 from llmc.backends.executor import files_of_rank
 from llmc.backends.parallel.groups import Groups
-from llmc.backends.parallel.launch import Seat
+from llmc.backends.parallel.launch import Membership
 from llmc.backends.parallel.link import Link, open_store
 from llmc.backends.parallel.messages import Message, encode
 from llmc.backends.parallel.placement import place
+from llmc.backends.targets import find_target
 from llmc.base.errors import LlmcError
-from llmc.format.batch import Batch
+from llmc.format.batch import Batch, TokenMasks
 from llmc.format.manifest import read_manifest, verify_files
 from llmc.format.options import LoadOptions
 
@@ -27,11 +27,11 @@ Answer = Callable[[], Message]
 class Rank:
     """Commands are read and answered on threads of their own, so that a stuck step cannot keep `stop` out."""
 
-    def __init__(self, folder: Path, seat: Seat) -> None:
-        self._folder, self._seat, self._manifest = folder, seat, read_manifest(folder)
+    def __init__(self, folder: Path, member: Membership) -> None:
+        self._folder, self._member, self._manifest = folder, member, read_manifest(folder)
         self._driver = self._manifest.ranks
-        self._store = open_store(seat, driver=False)
-        self._link = Link(self._store, seat.rank, self._driver, seat.loopback)
+        self._store = open_store(member, driver=False)
+        self._link = Link(self._store, member.rank, self._driver, member.loopback)
         self._sending = threading.Lock()
         self._commands: SimpleQueue[Message] = SimpleQueue()
         self._answers: SimpleQueue[Answer] = SimpleQueue()
@@ -79,32 +79,31 @@ class Rank:
             self._answers.put(self._step(**command) if "batch" in command else self._load_adapter(**command))
 
     def _open(self, options: Message, files: Message) -> Answer:
-        folder, manifest, seat = self._folder, self._manifest, self._seat
+        folder, manifest, member = self._folder, self._manifest, self._member
         if files != manifest.files:
             raise LlmcError(f"{folder} is not the engine that rank 0 has. Copy one build to every machine.")
-        verify_files(folder, files_of_rank(manifest, seat.rank))
-        placement = place(folder, manifest, LoadOptions(**options), seat)
-        self._executor = open_rank(folder, manifest, placement.options, Groups(self._store, seat, manifest, placement))
+        verify_files(folder, files_of_rank(manifest, member.rank), options["verify"])
+        placement = place(folder, manifest, LoadOptions(**options), member)
+        peers = Groups(self._store, member, manifest, placement)
+        self._executor = find_target(manifest.target).load(folder, manifest, placement.options, peers)
         self._room = threading.Semaphore(self._executor.limits.depth)
         return lambda: asdict(self._executor.limits)
 
     def _step(self, batch: Message) -> Answer:
         self._room.acquire()
-        result = self._executor.submit(Batch(**batch))
+        self._executor.forward(Batch(**batch))
+        masks = self._commands.get()["masks"]
+        result = self._executor.sample(masks and TokenMasks(*masks))
 
         def answer() -> Message:
             output = result()
             self._room.release()
-            if self._seat.rank % self._manifest.tp:  # a stage's shards all have the same output
+            if self._member.rank % self._manifest.tp:  # a stage's shards all have the same output
                 return {}
             return vars(output) | {"logprobs": [(row, list(top.items())) for row, top in output.logprobs.items()]}
 
         return answer
 
-    def _load_adapter(self, slot: int, folder: str) -> Answer:
-        refusal = {}
-        try:
-            self._executor.load_adapter(slot, Path(folder))
-        except (LlmcError, OSError) as error:
-            refusal = {"refusal": str(error)}
-        return lambda: refusal
+    def _load_adapter(self, slot: int, prepared: Message) -> Answer:
+        self._executor.load_adapter(slot, prepared)
+        return dict

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from llmc.backends.parallel.launch import Seat
+from llmc.backends.parallel.launch import Membership
 
 if __name__ == "__main__":
     orders = json.loads(sys.argv[1])
@@ -14,4 +14,4 @@ if __name__ == "__main__":
 
     gc.freeze()  # or every full collection walks torch's objects, while all other ranks wait
     gc.enable()
-    Rank(Path(orders["folder"]), Seat(**orders["seat"])).serve()
+    Rank(Path(orders["folder"]), Membership(**orders["member"])).serve()

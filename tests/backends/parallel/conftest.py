@@ -11,7 +11,7 @@ def workers():
     def find():
         found = [(child.cmdline(), child) for child in psutil.Process().children(recursive=True) if _alive(child)]
         own = [(json.loads(line[-1]), child) for line, child in found if "llmc.backends.parallel.worker" in line]
-        return {orders["seat"]["rank"]: child for orders, child in own}
+        return {orders["member"]["rank"]: child for orders, child in own}
 
     yield find
     assert not find()

@@ -21,12 +21,13 @@ class Watched:
 
     def __init__(self, runtime):
         self.outputs, self.most_in_flight, self._started = [], 0, 0
-        self._submit, runtime.loop.executor.submit = runtime.loop.executor.submit, self.submit
+        executor = runtime._stepper.executor
+        self._sample, executor.sample = executor.sample, self.sample
 
-    def submit(self, batch):
+    def sample(self, masks):
         self._started += 1
         self.most_in_flight = max(self.most_in_flight, self._started - len(self.outputs))
-        result = self._submit(batch)
+        result = self._sample(masks)
         return lambda: self.outputs.append(result()) or self.outputs[-1]
 
 

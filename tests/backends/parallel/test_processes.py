@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import llmc
-from llmc.backends.parallel.launch import Seat
+from llmc.backends.parallel.launch import Membership
 from llmc.backends.parallel.placement import place
 from llmc.format.manifest import read_manifest
 from llmc.format.options import LoadOptions
@@ -63,7 +63,7 @@ def test_ranks_load_their_own_share_and_a_frozen_one_is_named(tmp_path, workers,
         peaks = [_peak_bytes(Path(f"/proc/{process.pid}/status").read_bytes()) for process in workers().values()]
         assert [0.9 < (peak - _peak_bytes(bare)) / share < 1.5 for peak in peaks] == [True, True]
 
-        monkeypatch.setattr("llmc.backends.parallel.team.SILENT_SECONDS", 4)
+        monkeypatch.setattr("llmc.backends.parallel.driver.SILENT_SECONDS", 4)
         workers()[1].suspend()
         with pytest.raises(llmc.LlmcError, match="Rank 1 has been silent"):
             engine.logits(PROMPT)
@@ -138,7 +138,7 @@ def test_each_rank_takes_a_gpu_and_too_few_are_refused(tiny, built, monkeypatch)
     monkeypatch.delenv("LLMC_SHARE_GPU", raising=False)
     monkeypatch.setattr("llmc.ops.device.INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
-    placement = place(folder, read_manifest(folder), LoadOptions("cuda:1"), Seat(3, 3, 4, "", 0))
+    placement = place(folder, read_manifest(folder), LoadOptions("cuda:1"), Membership(3, 3, 4, "", 0))
     assert (placement.options.gpu_index, placement.nccl) == (4, True)
     with pytest.raises(llmc.LlmcError, match=r"needs 4 GPUs .* sees 3 from GPU 2 on.* --tp 2 --pp 1, --tp 1 --pp 2\.$"):
         llmc.load(folder, device=2)

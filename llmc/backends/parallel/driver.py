@@ -13,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 from subprocess import Popen, TimeoutExpired
 
-from llmc.backends.parallel.launch import LOOPBACK, Seat, start_worker
+from llmc.backends.parallel.launch import LOOPBACK, Membership, start_worker
 from llmc.backends.parallel.link import PATIENCE, Link, arrival, host_store, open_store
 from llmc.backends.parallel.messages import Message, encode
 from llmc.base.errors import LlmcError
@@ -25,20 +25,21 @@ _TICK = 0.1
 _GRACE = 0.5
 
 
-class Team:
+class Driver:
     """The driver runs no rank itself, so that a rank stuck in a collective can always be killed."""
 
-    def __init__(self, folder: Path, ranks: int, torchrun: Seat | None) -> None:
+    def __init__(self, folder: Path, ranks: int, torchrun: Membership | None) -> None:
         self._ranks = range(ranks)
         self._workers: dict[int, Popen[bytes]] = {}
         self._watchdogs: list[Watchdog] = []
-        # Each answer to come, with the send that must be kept alive until then.
+        # Each answer to come, with the sends that must be kept alive until then.
         self._awaited: list[deque[tuple[Future[Message], object]]] = [deque() for _ in self._ranks]
+        self._told: list[object] = []
         self._silence = [0.0] * ranks
         self._loaded = False
         self._lost: list[int] = []
         self._failures: list[str] = []
-        self._ended: str | None = None
+        self.ended: str | None = None
         self._lock = threading.Lock()
         try:
             self._link = self._assemble(folder, torchrun)
@@ -50,16 +51,16 @@ class Team:
         for thread in (*self._listeners, self._watcher):
             thread.start()
 
-    def _assemble(self, folder: Path, seat: Seat | None) -> Link:
-        count, seats = len(self._ranks), [seat]
-        if seat is None:
+    def _assemble(self, folder: Path, member: Membership | None) -> Link:
+        count, members = len(self._ranks), [member]
+        if member is None:
             self._host, port = host_store()
-            seat = Seat(0, 0, count, LOOPBACK, port, loopback=True)
-            seats = [replace(seat, rank=rank, local_rank=rank) for rank in self._ranks]
-        self._store = store = open_store(seat, driver=True)
+            member = Membership(0, 0, count, LOOPBACK, port, loopback=True)
+            members = [replace(member, rank=rank, local_rank=rank) for rank in self._ranks]
+        self._store = store = open_store(member, driver=True)
         if store.add("engines", 1) > 1:
             raise LlmcError("Under torchrun a script can load one engine of several ranks, once. Start another run.")
-        for own in filter(None, seats):
+        for own in filter(None, members):
             self._workers[own.rank] = start_worker(folder, own)
             self._watchdogs.append(Watchdog(self._workers[own.rank].pid, os.getpid()))
         deadline = time.monotonic() + PATIENCE.total_seconds()
@@ -70,7 +71,7 @@ class Team:
                 raise LlmcError(f"Rank {absent[0]} did not start. Run the same command on every machine.")
             time.sleep(_TICK / 5)
         try:
-            return Link(store, count, count, seat.loopback)
+            return Link(store, count, count, member.loopback)
         except RuntimeError as error:
             cause = f"The ranks cannot connect ({error}). Name a network that they share in GLOO_SOCKET_IFNAME."
             raise LlmcError(self._fault() or cause) from None
@@ -80,10 +81,10 @@ class Team:
         encoded = encode(command)
         answers: list[Future[Message]] = [Future() for _ in self._ranks]
         with self._lock:
-            if self._ended:
-                raise LlmcError(self._ended)
+            if self.ended:
+                raise LlmcError(self.ended)
             for rank in self._ranks:
-                self._awaited[rank].append((answers[rank], self._send(rank, encoded)))
+                self._awaited[rank].append((answers[rank], (self._told, self._send(rank, encoded))))
 
         def wait() -> list[Message]:
             results = [answer.result() for answer in answers]
@@ -91,6 +92,14 @@ class Team:
             return results
 
         return wait
+
+    def tell(self, command: Message) -> None:
+        """Send a command that has no answer of its own, but shares that of the next."""
+        encoded = encode(command)
+        with self._lock:
+            if self.ended:
+                raise LlmcError(self.ended)
+            self._told = [self._send(rank, encoded) for rank in self._ranks]
 
     def close(self) -> None:
         self._end("The engine is closed.", status=0)
@@ -111,17 +120,17 @@ class Team:
                     self._failures.append(f"Rank {rank} failed: {message['failure']}")
                 elif "answer" in message:
                     with self._lock:
-                        if not self._ended:
+                        if not self.ended:
                             self._awaited[rank].popleft()[0].set_result(message["answer"])
         except RuntimeError:
             self._lost.append(rank)
 
     def _watch(self) -> None:
-        while not self._ended:
+        while not self.ended:
             time.sleep(_TICK)
             for rank in self._ranks if self._loaded else ():  # counted in ticks, which stop while this process does
                 self._silence[rank] += _TICK
-            if self._fault() and not self._ended:
+            if self._fault() and not self.ended:
                 time.sleep(_GRACE)  # a death makes the other ranks fail too, and their reports may come first
                 advice = " The engine has stopped: load it again." if self._loaded else ""
                 self._end(f"{self._fault()}{advice}", status=1)
@@ -137,9 +146,9 @@ class Team:
 
     def _end(self, reason: str, status: int) -> None:
         with self._lock:
-            if self._ended:
+            if self.ended:
                 return
-            self._ended = reason
+            self.ended = reason
         elsewhere = [rank for rank in self._ranks if rank not in self._workers]
         self._farewells = [self._send(rank, encode({"stop": status})) for rank in elsewhere]
         self._kill()

@@ -1,0 +1,74 @@
+"""Sampling on the host. The best of the logits plus Gumbel noise is a draw from their softmax."""
+
+import math
+
+import numpy as np
+
+from llmc.format.batch import NOT_FINITE, REJECTED, Batch, StepOutput, TokenMasks
+from llmc.weights.recipes import Array
+
+_MASK_OFFSETS = np.array([-np.inf, 0], np.float32)
+
+
+def sample(logits: Array, batch: Batch, masks: TokenMasks | None = None) -> StepOutput:
+    """`logits` is float32, and starts with a row for each row of `batch.sampling`."""
+    sampling, logits = batch.sampling, logits[: len(batch.sampling)]
+    edited = _edited(logits, batch.edits, masks)
+    best = edited.argmax(axis=1)  # NaN wins, so one look at the winner tells whether a row is sound
+    output, missed = StepOutput(), False
+    columns = best, sampling["temperature"], sampling["top_logprobs"], batch.given_tokens, batch.drafts
+    for row, (token, temperature, top, given, draft) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+        if missed:
+            token = REJECTED
+        elif not math.isfinite(edited[row, token]):
+            token = NOT_FINITE
+        elif given >= 0:
+            token = given
+        elif temperature > 0:
+            token = _draw(edited[row], sampling[row])
+        if top >= 0 and token >= 0:
+            output.logprobs[row] = _logprobs(logits[row], token, top)
+        output.tokens.append(token)
+        missed = draft >= 0 and token != draft
+    return output
+
+
+def _edited(logits: Array, edits: Array, masks: TokenMasks | None) -> Array:
+    if not len(edits) and masks is None:
+        return logits
+    edited = logits.copy()
+    place, repetition = (edits["row"], edits["token"]), edits["repetition"]
+    values = edited[place]
+    edited[place] = np.where(values > 0, values / repetition, values * repetition) + edits["offset"]
+    if masks is not None:
+        allowed = np.unpackbits(masks.bits.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
+        for row, row_allowed in zip(masks.rows, allowed, strict=True):
+            edited[row] += _MASK_OFFSETS.take(row_allowed)
+    return edited
+
+
+def _draw(logits: Array, settings: np.void) -> int:
+    scores = (logits - logits.max()) / settings["temperature"]
+    floor = np.log(settings["min_p"]) if settings["min_p"] > 0 else -np.inf
+    top_k, top_p, kept = int(settings["top_k"]), settings["top_p"], scores
+    if 0 < top_k < len(scores):
+        floor = max(floor, kth := np.partition(scores, -top_k)[-top_k])
+        kept = scores[scores >= kth]
+    if top_p < 1:
+        masses = np.exp(kept)
+        total = masses.sum(dtype=np.float64)
+        # Tokens this unlikely cannot together fill what lies outside the nucleus, so only the rest are sorted.
+        likely = -np.sort(-kept[masses >= (1 - top_p) * total / len(kept) / 2])
+        needed = np.searchsorted(np.cumsum(np.exp(likely), dtype=np.float64), top_p * total)
+        floor = max(floor, likely[min(needed, len(likely) - 1)])
+    stream = np.random.Generator(np.random.PCG64([int(settings["seed"]), int(settings["position"])]))
+    uniform = stream.random(len(scores))  # one for every token, so that a token's noise is the same under any filter
+    allowed = np.flatnonzero(scores >= floor)
+    return int(allowed[np.argmax(scores[allowed] - np.log(-np.log(np.maximum(uniform[allowed], 1e-300))))])
+
+
+def _logprobs(logits: Array, chosen: int, count: int) -> dict[int, float]:
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    best = np.argpartition(-shifted, count - 1)[:count] if count else np.zeros(0, int)
+    return {token: float(shifted[token]) for token in [chosen, *best[np.argsort(-shifted[best])].tolist()]}

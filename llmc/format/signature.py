@@ -1,0 +1,98 @@
+"""A graph's inputs and outputs, sorted by role. This is the one place that knows how they are named."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from typing import cast
+
+import onnx_ir as ir
+
+from llmc.format.batch import BATCH_INPUTS, CACHE_GROUPS
+
+GIVEN_ROWS = ("embeds", "features")  # float inputs, each a field of Batch
+_CACHE, _UPDATED, _ADAPTER = "cache.", "updated_", "adapter."
+
+
+def cache_name(module: str) -> str:
+    return _CACHE + module
+
+
+def updated_name(cache: str) -> str:
+    """The output that is the same memory as the input `cache`."""
+    return _UPDATED + cache
+
+
+def adapter_site_name(index: int) -> str:
+    return f"{_ADAPTER}{index}"
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One attention layer's pool: `[blocks, 2, kv_heads, block_size, head_dim]`."""
+
+    value: ir.Value
+
+    @property
+    def module(self) -> str:
+        return str(self.value.name).removeprefix(_CACHE)
+
+    @property
+    def group(self) -> int:
+        """Its place in `CACHE_GROUPS`."""
+        assert self.value.shape is not None
+        return [names.blocks for names in CACHE_GROUPS].index(str(self.value.shape[0]))
+
+    @property
+    def window(self) -> int:
+        """How many tokens its layer sees, or 0 for all."""
+        (reader,) = self.value.consumers()
+        return reader.attributes.get_int("window", 0)
+
+    @property
+    def token_bytes(self) -> int:
+        assert self.value.shape is not None and self.value.dtype is not None
+        _, halves, heads, _, head_dim = self.value.shape
+        return int(math.prod(cast(tuple[int, ...], (halves, heads, head_dim))) * self.value.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Each dictionary goes by the values' names, in the graph's order."""
+
+    batch: dict[str, ir.Value]  # those of `BATCH_INPUTS` that the graph reads
+    given_rows: dict[str, ir.Value]  # and those of `GIVEN_ROWS`
+    caches: dict[str, Cache]
+    adapters: dict[str, ir.Value]  # the weights of the adapter slots
+    received: dict[str, ir.Value]  # what an earlier stage, or an earlier piece of a cut graph, computed
+    results: dict[str, ir.Value]  # every output but the updated caches
+    taps: list[str]  # the whole model's: the residual stream after the embedding and after each layer
+
+    @staticmethod
+    def of(graph: ir.Graph) -> Signature:
+        signature = Signature({}, {}, {}, {}, {}, {}, json.loads(graph.metadata_props.get("taps", "[]")))
+        for value in graph.inputs:
+            name = str(value.name)
+            if name in BATCH_INPUTS:
+                signature.batch[name] = value
+            elif name in GIVEN_ROWS:
+                signature.given_rows[name] = value
+            elif name.startswith(_CACHE):
+                signature.caches[name] = Cache(value)
+            elif name.startswith(_ADAPTER):
+                signature.adapters[name] = value
+            else:
+                signature.received[name] = value
+        updated = set(map(updated_name, signature.caches))
+        signature.results.update((str(value.name), value) for value in graph.outputs if value.name not in updated)
+        return signature
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(cache.token_bytes for cache in self.caches.values())
+
+    @property
+    def computed_taps(self) -> list[str]:
+        """The taps among the outputs. In a stage that another follows, the last is what it passes on."""
+        return [name for name in self.taps if name in self.results]

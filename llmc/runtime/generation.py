@@ -1,0 +1,138 @@
+"""The jobs behind a GenerateRequest: one for each sample."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from llmc.base.errors import LlmcError
+from llmc.format.manifest import Manifest
+from llmc.runtime.completion import Completion
+from llmc.runtime.edits import LogitEdits
+from llmc.runtime.jobs import Job, LoadedAdapter, Logprobs, NotFinite, Outcome, Verdict
+from llmc.runtime.readout import PromptScores
+from llmc.runtime.requests import GenerateRequest
+from llmc.text.answer import AnswerPart, Answers
+from llmc.text.prompts import PromptReader
+from llmc.weights.recipes import Array
+
+
+class SharedBySamples:
+    """A request, checked and prepared once for its `n` samples."""
+
+    def __init__(self, request: GenerateRequest, reader: PromptReader, deliver: Callable[[object], None]) -> None:
+        self.params = params = request.params
+        self.manifest: Manifest = reader.manifest
+        self.streams, self.deliver = request.stream, deliver
+        params.check_token_ids(self.manifest.vocab_size)
+        self.prompt = reader.read(request.prompt, "generate", params.truncate, params.max_tokens or 1, params)
+        room = reader.max_length - len(self.prompt.tokens)
+        if params.min_tokens > room:
+            bound = "context" if reader.max_length == self.manifest.max_seq_len else "cache pool (kv_cache_tokens)"
+            raise LlmcError(
+                f"`min_tokens` is {params.min_tokens}, but the {bound} of {reader.max_length} tokens leaves room for "
+                f"{room} after this prompt. Lower it, or shorten the prompt."
+            )
+        self.new_tokens = min(room, int(params.max_tokens or room))
+        eos = frozenset(token for token in self.manifest.eos_token_ids if token < self.manifest.vocab_size)
+        stops = frozenset(np.asarray(params.stop_token_ids).tolist())
+        self.ends = stops if params.ignore_eos else stops | eos
+        self.answers = Answers(reader, self.prompt, params, params.stop, stops | eos)
+        for name in ("min_tokens", "ignore_eos"):
+            if self.answers.constrained and getattr(params, name):
+                raise LlmcError(f"`{name}` cannot hold when the answer's form is constrained. Leave it out.")
+        self.edits = LogitEdits(params, self.prompt.tokens, self.ends)
+        if params.min_tokens and len(self.ends) == self.manifest.vocab_size:
+            raise LlmcError("`stop_token_ids` lists every token, so `min_tokens` cannot be met.")
+
+
+class Generation(Job):
+    """Delivers a delta for every token if it streams, and else one whole Completion."""
+
+    takes_drafts = True
+
+    def __init__(self, shared: SharedBySamples, index: int, adapter: LoadedAdapter | None) -> None:
+        super().__init__(shared.prompt, shared.new_tokens, adapter)
+        self._shared, self._index, params = shared, index, shared.params
+        self.settings = params.settings_row(index, shared.manifest.vocab_size)
+        self._text, self._matcher = shared.answers.text(index), shared.answers.matcher()
+        self._prompt_scores = None
+        if params.prompt_logprobs is not None:
+            self._prompt_scores = PromptScores(self, params.prompt_logprobs, shared.manifest)
+        self._count = 0  # tokens generated
+        self._undelivered: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._drafting = False
+        self.has_masks = self._matcher is not None
+        self._update_needs()
+
+    def edits(self, drafts: tuple[int, ...]) -> list[Array]:
+        generated = self.tokens[len(self.prompt.tokens) :]
+        return [self._shared.edits.after([*generated, *drafts[:count]]) for count in range(len(drafts) + 1)]
+
+    def fill_masks(self, bits: Array, drafts: tuple[int, ...]) -> None:
+        assert self._matcher
+        self._matcher.fill(bits, drafts)
+
+    def offer(self, drafts: tuple[int, ...] | None) -> None:
+        self._drafting, self.drafts = drafts is not None, drafts or ()
+        if self._matcher and drafts:
+            self.drafts = drafts[: self._matcher.allowed(drafts)]
+        self._update_needs()
+
+    def receive(self, outcome: Outcome) -> Verdict:
+        if outcome.scored and self._prompt_scores:
+            self._prompt_scores.add(outcome)
+        tokens = []
+        for token, logprobs in outcome.drawn:
+            tokens.append(token)
+            if self._take(token, logprobs):
+                return Verdict(tokens, True)
+        if self.has_edits:
+            self._update_needs()
+        return Verdict(tokens, False)
+
+    def fail(self, error: Exception) -> None:
+        self._shared.deliver(error)
+
+    def _update_needs(self) -> None:
+        self.has_edits = self._shared.edits.apply_after(self._count)
+        depends_on_tokens = self._shared.params.penalises or self._count < self._shared.params.min_tokens
+        self.needs_last_token = depends_on_tokens or self.has_masks or self._drafting
+
+    def _take(self, token: int, logprobs: Logprobs | None) -> bool:
+        """Whether the sample ends with this token."""
+        shared, text = self._shared, self._text
+        if token < 0:
+            raise NotFinite.of(shared.manifest)
+        self._count += 1
+        self._undelivered.append(token)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+        stopped = token in shared.ends
+        if text and not stopped:
+            text.push(token, self._count > shared.params.min_tokens)
+            stopped = text.stopped
+        if self._matcher and not stopped:
+            self._matcher.consume(token)
+            stopped = self._matcher.done
+        reason = "stop" if stopped else "length" if self._count == shared.new_tokens else None
+        if reason and text:
+            text.finish()
+        if reason or shared.streams:
+            self._flush(reason)
+        return reason is not None
+
+    def _flush(self, reason: str | None) -> None:
+        part = self._text.take() if self._text else AnswerPart("")
+        delta = Completion(
+            part.text,
+            self._undelivered,
+            reason,
+            None if self._shared.params.logprobs is None else self._logprobs,
+            self._index,
+            part.tool_calls,
+            part.reasoning,
+            self._prompt_scores.entries if self._prompt_scores else None,
+        )
+        self._undelivered, self._logprobs, self._prompt_scores = [], [], None
+        self._shared.deliver(delta)

@@ -1,0 +1,69 @@
+"""Checks a request and makes its jobs. It runs on the caller's thread, so that no step waits for it."""
+
+import secrets
+
+import numpy as np
+
+from llmc.base.errors import LlmcError
+from llmc.format.options import LoadOptions
+from llmc.runtime.adapters import AdapterTable
+from llmc.runtime.cache import update_keys
+from llmc.runtime.generation import Generation, SharedBySamples
+from llmc.runtime.jobs import Job
+from llmc.runtime.pooling import Embedder
+from llmc.runtime.probe import Probe
+from llmc.runtime.readout import Deliver, EmbeddingReadout, RowsReadout, ScoresReadout
+from llmc.runtime.requests import GenerateRequest, ProbeRequest, ReadRequest, Request
+from llmc.text.prompts import PromptReader
+
+
+class Intake:
+    def __init__(self, reader: PromptReader, embedder: Embedder, adapters: AdapterTable, options: LoadOptions) -> None:
+        self._reader, self._manifest = reader, reader.manifest
+        self._embedder, self._adapters, self._options = embedder, adapters, options
+
+    def jobs(self, request: Request, deliver: Deliver) -> list[Job]:
+        if isinstance(request, GenerateRequest):
+            jobs = self._generations(request, deliver)
+        elif isinstance(request, ReadRequest):
+            jobs = [self._readout(request, deliver)]
+        else:
+            jobs = [self._probe(request, deliver)]
+        first = jobs[0]
+        if not self._manifest.causal:
+            first.salt = None
+        elif not self._options.prefix_caching:  # only the samples of one request then share blocks
+            first.salt = secrets.token_bytes(16) if len(jobs) > 1 else None
+        keys = update_keys(first, self._manifest.block_size)
+        for job in jobs[1:]:
+            job.salt, job.keys = first.salt, keys.copy()
+        if (unpositioned := getattr(self._manifest, "unpositioned_token", None)) is not None:
+            counted = np.array(first.tokens) != unpositioned
+            first.positions = np.cumsum(counted) * counted
+        return jobs
+
+    def _generations(self, request: GenerateRequest, deliver: Deliver) -> list[Job]:
+        self._manifest.check_head("generate")
+        shared = SharedBySamples(request, self._reader, deliver)
+        adapter = self._adapters.find(request.params.adapter)
+        return [Generation(shared, index, adapter) for index in range(request.params.n)]
+
+    def _readout(self, request: ReadRequest, deliver: Deliver) -> Job:
+        head = "logits" if request.head == "score" else request.head
+        self._manifest.check_head(head)
+        prompt = self._reader.read(request.prompt, head, request.truncate, prompt_name=request.prompt_name)
+        if request.skip >= len(prompt.tokens):
+            raise LlmcError(f"`skip` is {request.skip}, and the prompt has only {len(prompt.tokens)} tokens.")
+        arguments = prompt, self._adapters.find(request.adapter), self._manifest, deliver
+        if request.head == "embed":
+            return EmbeddingReadout(*arguments, request, self._embedder)
+        if request.head == "score":
+            return ScoresReadout(*arguments, request)
+        if head == "classify":
+            position = self._reader.score_position(prompt)
+            return RowsReadout(*arguments, head, range(position, position + 1))
+        return RowsReadout(*arguments, head, range(request.skip, len(prompt.tokens)))
+
+    def _probe(self, request: ProbeRequest, deliver: Deliver) -> Job:
+        prompt = self._reader.read(request.prompt, "hidden")
+        return Probe(request, prompt, self._adapters.find(request.adapter), deliver)

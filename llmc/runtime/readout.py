@@ -1,0 +1,130 @@
+"""The jobs behind a ReadRequest: one pass over a prompt, for some of its rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from llmc.base.errors import LlmcError
+from llmc.format.manifest import Manifest
+from llmc.runtime.jobs import Job, LoadedAdapter, Logprobs, NotFinite, Outcome, Verdict
+from llmc.runtime.pooling import Embedder
+from llmc.runtime.requests import ReadRequest
+from llmc.runtime.sampling import scoring_row
+from llmc.text.prompts import Prompt
+from llmc.weights.recipes import Array
+
+Deliver = Callable[[object], None]
+
+
+class PromptScores:
+    """Makes a job score its prompt, and gathers the log-probabilities."""
+
+    def __init__(self, job: Job, top: int, manifest: Manifest, skip: int = 0) -> None:
+        if job.prompt.embeds is not None:
+            raise LlmcError("Input embeddings have no tokens to give `prompt_logprobs` for. Pass text or token ids.")
+        job.scores_prompt, job.scoring_settings = True, scoring_row(top, manifest.vocab_size)
+        job.logit_span = range(max(skip - 1, 0), len(job.tokens) - 1)
+        job.reusable = job.logit_span.start
+        self.entries: list[Logprobs | None] = [] if skip else [None]
+        self._manifest = manifest
+
+    def add(self, outcome: Outcome) -> None:
+        if any(token < 0 for token, _ in outcome.scored):
+            raise NotFinite.of(self._manifest)
+        self.entries += [logprobs for _, logprobs in outcome.scored]
+
+
+class Readout(Job):
+    def __init__(self, prompt: Prompt, adapter: LoadedAdapter | None, manifest: Manifest, deliver: Deliver) -> None:
+        super().__init__(prompt, 0, adapter)
+        self._manifest, self._deliver = manifest, deliver
+
+    def _add(self, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def _result(self) -> object:
+        raise NotImplementedError
+
+    def receive(self, outcome: Outcome) -> Verdict:
+        self._add(outcome)
+        if done := outcome.work.stop >= max(self.hidden_span.stop, self.logit_span.stop):
+            self._deliver(self._result())
+        return Verdict([], done)
+
+    def fail(self, error: Exception) -> None:
+        self._deliver(error)
+
+    def _finite(self, values: Array) -> Array:
+        if not np.isfinite(values).all():
+            raise NotFinite.of(self._manifest)
+        return values
+
+
+class RowsReadout(Readout):
+    """For `logits`, `hidden` and `classify`."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        adapter: LoadedAdapter | None,
+        manifest: Manifest,
+        deliver: Deliver,
+        head: str,
+        span: range,
+    ) -> None:
+        super().__init__(prompt, adapter, manifest, deliver)
+        self._head, self.reusable = head, span.start
+        self._parts: list[Array] = []
+        if head == "logits":
+            self.logit_span = span
+        else:
+            self.hidden_span = span
+
+    def _add(self, outcome: Outcome) -> None:
+        part = {"logits": outcome.logits, "classify": outcome.scores}.get(self._head, outcome.hidden)
+        if part is not None:
+            self._parts.append(part.copy())
+
+    def _result(self) -> object:
+        rows = self._finite(np.concatenate(self._parts))
+        return rows[0] if self._head == "classify" else rows
+
+
+class EmbeddingReadout(Readout):
+    def __init__(
+        self,
+        prompt: Prompt,
+        adapter: LoadedAdapter | None,
+        manifest: Manifest,
+        deliver: Deliver,
+        request: ReadRequest,
+        embedder: Embedder,
+    ) -> None:
+        super().__init__(prompt, adapter, manifest, deliver)
+        embedder.width(request.dimensions)
+        self._request, self._embedder = request, embedder
+        self._pooling = embedder.pooling(len(self.tokens), self.prompt.unpooled)
+        self.hidden_span, self.sums_hidden = self._pooling.span, self._pooling.sums
+        self.reusable = self.hidden_span.start
+
+    def _add(self, outcome: Outcome) -> None:
+        if outcome.hidden is not None:
+            self._pooling.add(outcome.hidden)
+
+    def _result(self) -> object:
+        pooled = self._finite(self._pooling.result())
+        return self._embedder.finish(pooled, self._request.dimensions, self._request.normalize)
+
+
+class ScoresReadout(Readout):
+    def __init__(
+        self, prompt: Prompt, adapter: LoadedAdapter | None, manifest: Manifest, deliver: Deliver, request: ReadRequest
+    ) -> None:
+        super().__init__(prompt, adapter, manifest, deliver)
+        self._scores = PromptScores(self, request.top_logprobs, self._manifest, request.skip)
+
+    def _add(self, outcome: Outcome) -> None:
+        self._scores.add(outcome)
+
+    def _result(self) -> object:
+        return self._scores.entries

@@ -1,0 +1,83 @@
+"""What `Runtime.submit` takes. A prompt is anything that `PromptReader.read` reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmc.base.checks import check_count
+from llmc.base.errors import LlmcError, brief
+from llmc.format.manifest import Manifest
+from llmc.runtime.sampling import MAX_LOGPROBS, SamplingParams, check_flags, known_keywords
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    prompt: Any
+    params: SamplingParams = field(default_factory=SamplingParams)
+    stream: bool = False  # a delta for each token, and not one Completion for each sample
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    """One pass over a prompt. Its result depends on `head`:
+
+    logits, hidden  float32, a row for each token
+    embed           float32 `[dimensions]`
+    classify        float32 `[labels]`
+    score           a list like `Completion.prompt_logprobs`
+    """
+
+    head: str
+    prompt: Any
+    truncate: bool = False
+    adapter: str | None = None
+    prompt_name: str | None = None
+    dimensions: int | None = None
+    normalize: bool = True
+    top_logprobs: int = 0  # for `score`: how many of the likeliest tokens to report
+    skip: int = 0  # for `score`, `logits` and `hidden`: leading tokens that are only context, and get no entry or row
+
+    @staticmethod
+    def read(head: str, prompt: Any, given: Mapping[str, Any]) -> ReadRequest:
+        """From a client's keywords, of which None means the default."""
+        known = ["truncate", "adapter", *(["prompt_name", "dimensions", "normalize"] if head == "embed" else [])]
+        return ReadRequest(head, prompt, **known_keywords(given, known))
+
+    def __post_init__(self) -> None:
+        check_flags(self, "truncate", "normalize")
+        check_count("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
+        check_count("skip", self.skip, 0, 1 << 31)
+        if not isinstance(self.prompt_name, str | None):
+            raise LlmcError(f"`prompt_name` must be a string, not {brief(self.prompt_name)}.")
+
+
+@dataclass(frozen=True)
+class ProbeRequest:
+    """For golden checks, on an engine loaded with `taps`: a greedy request whose result is an `Observation`."""
+
+    prompt: Any
+    new_tokens: int = 0
+    forced: Sequence[int] = ()  # the tokens that it goes on with, whatever the engine chose
+    positions: Sequence[int] = ()  # where every layer's output is kept
+    hidden: bool = False  # whether the prompt's final hidden states are kept
+    max_chunk: int | None = None  # the most tokens that one step takes of it
+    adapter: str | None = None
+
+
+Request = GenerateRequest | ReadRequest | ProbeRequest
+
+
+def rerank_pairs(manifest: Manifest, query: object, documents: Any) -> list[tuple[str, str]]:
+    """The prompts whose one `classify` score says how well each document answers the query."""
+    manifest.check_head("classify")
+    labels = manifest.classifier.labels if manifest.classifier else []
+    if len(labels) != 1:
+        raise LlmcError(f"Reranking needs one score, and this engine has {len(labels)} labels. Classify the pairs.")
+    if not isinstance(query, str):
+        raise LlmcError(f"`query` must be a string, not {brief(query)}.")
+    texts = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else None
+    if texts is None or not all(isinstance(text, str) for text in texts):
+        raise LlmcError(f"`documents` must be a list of strings, not {brief(documents)}.")
+    return [(query, str(text)) for text in texts]

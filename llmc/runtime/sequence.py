@@ -1,0 +1,68 @@
+"""What the scheduler knows of a request, and what it plans for one. Both hold integers, never tensors."""
+
+from array import array
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
+
+
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    max_length: int  # tokens are sampled until there are this many
+    reusable: int  # how many leading tokens may come from the cache, since their outputs are not wanted
+    salt: bytes | None = b""  # whatever else changes its keys and values; None shares nothing
+    logit_span: range = range(0)  # positions that need a row of logits, although nothing is drawn there
+    max_chunk: int = 1 << 62  # the most tokens that one step takes of it
+    needs_last_token: bool = False  # whether its next step must wait until the host has its last token
+    drafts: tuple[int, ...] = ()  # guesses at its next tokens, for the next step to verify
+
+    # The scheduler's.
+    status: Status = Status.WAITING
+    scheduled: int = 0  # tokens that are cached, or will be by steps in flight
+    furthest: int = 0  # the most that `scheduled` has been, drafts aside
+    steps_in_flight: int = 0
+    cached_tokens: int = 0  # of the prompt, found in the cache when it was first admitted
+
+    # The cache manager's.
+    tables: list[array] = field(default_factory=list)  # its blocks in each group
+    keys: list[bytes] = field(default_factory=list)  # of each full block, covering all that precedes it
+    published: int = 0  # leading blocks that were offered to others
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether a step in flight draws its next token."""
+        return len(self.tokens) <= self.scheduled and len(self.tokens) < self.max_length
+
+    @property
+    def decodes(self) -> bool:
+        """Whether all that is left to do is drawing tokens."""
+        return len(self.tokens) - 1 <= self.scheduled and len(self.tokens) < self.max_length
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Work(NamedTuple, Generic[S]):
+    """One sequence's share of a step: its tokens from `start` to `stop`, and then its drafts."""
+
+    sequence: S
+    start: int
+    stop: int
+    wanted_from: int  # the outputs of earlier positions were handed over before a preemption
+    draws: bool  # whether a token is drawn after `stop`, and after each draft
+    drafts: tuple[int, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.stop + len(self.drafts)
+
+    def wanted(self, span: range) -> range:
+        """The part of `span` whose outputs this step hands over."""
+        return range(max(self.wanted_from, span.start), min(self.stop, span.stop))

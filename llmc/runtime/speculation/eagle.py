@@ -1,0 +1,114 @@
+"""Drafts from an EAGLE-3 head: one layer that reads three of the engine's layer outputs beside each next token."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from llmc.backends.executor import Executor
+from llmc.format.batch import Batch
+from llmc.format.manifest import Manifest
+from llmc.runtime.jobs import Job, Outcome
+from llmc.runtime.sampling import SamplingParams
+from llmc.runtime.sequence import Work
+from llmc.runtime.speculation.draft_engine import DraftEngine, Shadow
+from llmc.weights.recipes import Array
+
+_MAX_BACKLOG = 256  # positions whose features wait on the host while a request gets no drafts
+
+
+class _Backlog:
+    """The engine's features for a request's positions from `start` on, which the head has not read yet."""
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.rows: list[Array] = []
+
+    def fill(self, out: Array, start: int) -> None:
+        """Positions that came from the engine's cache have no features, and stay zero."""
+        for position in range(max(start, self.start), min(start + len(out), self.start + len(self.rows))):
+            out[position - start] = self.rows[position - self.start]
+
+    def drop_before(self, position: int) -> None:
+        del self.rows[: max(0, position - self.start)]
+        self.start = max(position, self.start)
+
+
+class EagleHead(DraftEngine):
+    """Position `t` of a shadow pairs the engine's features at `t` with token `t + 1`.
+
+    A guess has no such features yet, and is paired with the head's own state at the position before it.
+    """
+
+    lead = 1
+
+    def __init__(
+        self,
+        executor: Executor,
+        manifest: Manifest,
+        cost: float,
+        taps: list[int],
+        look_up: Callable[[Array], Array] | None,
+    ) -> None:
+        """`look_up` gives the engine's embeddings, for a head that has no table of its own."""
+        super().__init__(executor, manifest, cost)
+        assert manifest.draft
+        self.taps, self._look_up, self._token_ids = taps, look_up, manifest.draft.token_ids
+        self._feature_width, self._state_width = len(taps) * manifest.draft.hidden_size, manifest.hidden_size
+        self._backlogs: dict[Job, _Backlog] = {}
+        self._states: dict[Job, Array] = {}  # by shadow, during one proposal
+
+    def observe(self, outcome: Outcome) -> None:
+        work, job = outcome.work, outcome.work.sequence
+        assert outcome.taps is not None
+        backlog = self._backlogs.get(job)
+        if backlog is None or backlog.start + len(backlog.rows) != work.start:
+            backlog = self._backlogs[job] = _Backlog(work.start)
+        computed = work.stop - work.start + max(0, len(outcome.drawn) - 1)
+        backlog.rows += list(np.concatenate(outcome.taps[:, :computed], axis=1))
+
+    def propose(self, counts: Mapping[Job, int]) -> dict[Job, tuple[int, ...]]:
+        overdue = [job for job, backlog in self._backlogs.items() if len(backlog.rows) > _MAX_BACKLOG]
+        behind = {job: 0 for job in overdue if job.decodes and job not in counts}
+        guesses = super().propose({**counts, **behind})
+        self._states.clear()
+        for job in (*counts, *behind):
+            if backlog := self._backlogs.get(job):
+                shadow = self.shadows.get(job)
+                backlog.drop_before(min(shadow.scheduled, shadow.verified - 1) if shadow else len(job.tokens) - 2)
+        return {job: guesses[job] for job in counts if job in guesses}
+
+    def forget(self, job: Job) -> None:
+        super().forget(job)
+        self._backlogs.pop(job, None)
+
+    def _admit(self, job: Job) -> Shadow | None:
+        if len(job.tokens) < 2 or job not in self._backlogs or (shadow := super()._admit(job)) is None:
+            return None
+        shadow.settings = SamplingParams().settings_row(0, 1)  # its vocabulary is not the engine's, nor its noise
+        if self._backlogs[job].start > shadow.scheduled + self.cache.block_size:
+            shadow.salt = None  # too much of what it computes lacks features to offer it to others
+        return shadow
+
+    def _follow(self, shadow: Shadow, new: list[int]) -> None:
+        """Even a right guess is computed again, now that its features are known."""
+        shadow.scheduled = min(shadow.scheduled, shadow.verified)
+        super()._follow(shadow, new)
+        shadow.hidden_span = range(shadow.verified - 1, shadow.max_length)
+
+    def _add_inputs(self, batch: Batch, work: list[Work[Job]]) -> None:
+        batch.features = np.zeros((len(batch.token_ids), self._feature_width + self._state_width), np.float32)
+        for one, rows in zip(work, np.split(batch.features, batch.query_starts[1:-1]), strict=True):
+            shadow = one.sequence
+            assert isinstance(shadow, Shadow)
+            if one.start >= shadow.verified:
+                rows[0, self._feature_width :] = self._states[shadow]
+            elif backlog := self._backlogs.get(shadow.job):
+                backlog.fill(rows[:, : self._feature_width], one.start)
+        if self._look_up:
+            batch.embeds = self._look_up(batch.token_ids)
+            batch.token_ids = -1 - np.arange(len(batch.token_ids), dtype=np.int32)
+
+    def _token_of(self, outcome: Outcome) -> int:
+        assert outcome.hidden is not None
+        self._states[outcome.work.sequence] = outcome.hidden[-1]
+        return self._token_ids[outcome.drawn[0].token]

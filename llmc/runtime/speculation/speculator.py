@@ -1,0 +1,105 @@
+"""Decides how many drafts each request gets: as many as are likely to pay for themselves, which may be none.
+
+A step of `n` tokens takes as long as `free + n` tokens' arithmetic, where `free` stands for reading the weights.
+A batch of `n` thus yields `n / (free + n)` tokens for that unit of time, and a draft token must beat this, and the
+cost of guessing it, with its chance of being accepted. Nothing here is timed, so a run can be repeated.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from llmc.base.errors import warn
+from llmc.runtime.jobs import Job, Outcome
+from llmc.runtime.sequence import Status
+from llmc.runtime.speculation.proposer import Proposer
+
+_FREE_TOKENS_ON_CPU, _FREE_TOKENS_ON_GPU = 6, 100
+_BEST_GUESS = 0.8  # the acceptance that is assumed of a draft that has not been tried
+_MEMORY = 0.85  # the weight that the past keeps at each step
+
+
+@dataclass
+class _Acceptance:
+    """The chance that a draft token is accepted, given that those before it were."""
+
+    hits: float
+    trials: float = 2.0
+    idle: int = 0  # steps without a draft
+    backoff: int = 1
+
+    @property
+    def rate(self) -> float:
+        return self.hits / self.trials
+
+    def count(self, accepted: int, drafted: int) -> None:
+        self.hits = _MEMORY * self.hits + accepted
+        self.trials = _MEMORY * self.trials + min(accepted + 1, drafted)
+
+
+class Speculator:
+    def __init__(self, proposer: Proposer, most: int, on_gpu: bool) -> None:
+        self.drafted_tokens = self.accepted_tokens = 0
+        self._proposer, self._most = proposer, most
+        self._free = _FREE_TOKENS_ON_GPU if on_gpu else _FREE_TOKENS_ON_CPU
+        self._patience = 4 + round(200 * proposer.cost)  # idle steps before a poor draft gets another try
+        self._overall = _Acceptance(2 * _BEST_GUESS)  # where a new request starts from
+        self._by_job: dict[Job, _Acceptance] = {}
+
+    def propose(self, running: Collection[Job]) -> None:
+        """Offer drafts to the jobs that decode."""
+        needed = len(running) / (self._free + len(running)) + self._proposer.cost
+        counts = {}
+        for job in running:
+            if not (job.takes_drafts and job.decodes) or job.drafts:
+                continue
+            count = min(self._count(job, needed), job.max_length - len(job.tokens) - 1)
+            job.offer(() if count > 0 else None)
+            if count > 0 and not job.awaits_token:
+                counts[job] = count
+        try:
+            for job, drafts in self._proposer.propose(counts).items():
+                job.offer(drafts)
+        except Exception as error:  # a draft changes speed alone, so no request need fail with it
+            self._give_up(error)
+
+    def observe(self, outcome: Outcome, kept: int) -> None:
+        """A step has been committed, and its job kept this many tokens."""
+        job, drafted = outcome.work.sequence, len(outcome.work.drafts)
+        accepted = sum(drawn.token == draft for drawn, draft in zip(outcome.drawn, outcome.work.drafts, strict=False))
+        self.drafted_tokens += drafted
+        self.accepted_tokens += min(accepted, kept)
+        if drafted:
+            self._overall.count(accepted, drafted)
+        if job.status is Status.FINISHED:
+            self.forget(job)
+            return
+        if own := self._by_job.get(job):
+            own.idle += 1
+            if drafted:
+                own.count(accepted, drafted)
+                own.backoff = 1 if accepted else min(2 * own.backoff, 8)
+                own.idle = self._patience if accepted else 0
+        if job.takes_drafts:
+            self._proposer.observe(outcome)
+
+    def forget(self, job: Job) -> None:
+        self._by_job.pop(job, None)
+        self._proposer.forget(job)
+
+    def close(self) -> None:
+        self._proposer.close()
+
+    def _count(self, job: Job, needed: float) -> int:
+        if needed >= _BEST_GUESS or not self._most:
+            return 0
+        if (own := self._by_job.get(job)) is None:
+            own = self._by_job[job] = _Acceptance(2 * min(self._overall.rate, _BEST_GUESS))
+        count = 0
+        while count < self._most and own.rate ** (count + 1) > needed:
+            count += 1
+        return count or int(own.idle >= self._patience * own.backoff)
+
+    def _give_up(self, error: Exception) -> None:
+        warn(f"The draft failed ({error}), and the engine goes on without it.")
+        self._proposer.close()
+        self._proposer, self._most = Proposer(), 0
