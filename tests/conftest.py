@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
@@ -47,7 +48,11 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["LLMC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Tests share nothing with the user's cache but the compiled CPU kernels, which are named by their content."""
+    own, kernels = tmp_path_factory.mktemp("cache"), Path(__file__).parents[1] / ".cache/cpu-kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (own / "cpu").symlink_to(kernels)
+    os.environ["LLMC_CACHE"] = str(own)
 
 
 @pytest.fixture(scope="session")

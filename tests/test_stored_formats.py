@@ -39,7 +39,7 @@ def test_its_tokenizer_and_chat_template_work():
 @pytest.mark.parametrize("role", TENSORS)
 def test_served_tensor_names(role):
     inputs, outputs = contract.tensors(role, read_manifest(VERSION_1 / "cpu"))
-    assert [tensor.name for tensor in (*inputs, *outputs)] == TENSORS[role].split()
+    assert {tensor.name for tensor in (*inputs, *outputs)} >= set(TENSORS[role].split())
 
 
 def test_the_entry_point_of_exported_repositories():

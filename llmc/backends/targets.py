@@ -92,7 +92,7 @@ TENSORRT = Target(
     compile=_compile_tensorrt,
 )
 ORT_CPU = Target(
-    "ort-cpu", "cpu", ("onnxruntime",), ("float32",), _load_onnxruntime, rounds_integer_inputs=True, slow_fp8=True
+    "ort-cpu", "ort-cpu", ("onnxruntime",), ("float32",), _load_onnxruntime, rounds_integer_inputs=True, slow_fp8=True
 )
 ORT_CUDA = Target(
     "ort-cuda", "ort-cuda", ("onnxruntime",), ("float16", "float32"), _load_onnxruntime, on_gpu=True, slow_fp8=True

@@ -30,7 +30,8 @@ class SharedBySamples:
             bound = "context" if reader.max_length == self.manifest.max_seq_len else "cache pool (kv_cache_tokens)"
             raise LlmcError(
                 f"`min_tokens` is {params.min_tokens}, but the {bound} of {reader.max_length} tokens leaves room for "
-                f"{room} after this prompt. Lower it, or shorten the prompt."
+                f"{room} after this prompt. Lower it, or shorten the prompt.",
+                parameter="min_tokens",
             )
         self.new_tokens = min(room, int(params.max_tokens or room))
         eos = frozenset(token for token in self.manifest.eos_token_ids if token < self.manifest.vocab_size)
@@ -39,10 +40,14 @@ class SharedBySamples:
         self.answers = Answers(reader, self.prompt, params, params.stop, stops | eos)
         for name in ("min_tokens", "ignore_eos"):
             if self.answers.constrained and getattr(params, name):
-                raise LlmcError(f"`{name}` cannot hold when the answer's form is constrained. Leave it out.")
+                raise LlmcError(
+                    f"`{name}` cannot hold when the answer's form is constrained. Leave it out.", parameter=name
+                )
         self.edits = LogitEdits(params, self.prompt.tokens, self.ends)
         if params.min_tokens and len(self.ends) == self.manifest.vocab_size:
-            raise LlmcError("`stop_token_ids` lists every token, so `min_tokens` cannot be met.")
+            raise LlmcError(
+                "`stop_token_ids` lists every token, so `min_tokens` cannot be met.", parameter="stop_token_ids"
+            )
 
 
 class Generation(Job):

@@ -53,7 +53,9 @@ class Intake:
         self._manifest.check_head(head)
         prompt = self._reader.read(request.prompt, head, request.truncate, prompt_name=request.prompt_name)
         if request.skip >= len(prompt.tokens):
-            raise LlmcError(f"`skip` is {request.skip}, and the prompt has only {len(prompt.tokens)} tokens.")
+            raise LlmcError(
+                f"`skip` is {request.skip}, and the prompt has only {len(prompt.tokens)} tokens.", parameter="skip"
+            )
         arguments = prompt, self._adapters.find(request.adapter), self._manifest, deliver
         if request.head == "embed":
             return EmbeddingReadout(*arguments, request, self._embedder)

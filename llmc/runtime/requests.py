@@ -50,7 +50,7 @@ class ReadRequest:
         check_count("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
         check_count("skip", self.skip, 0, 1 << 31)
         if not isinstance(self.prompt_name, str | None):
-            raise LlmcError(f"`prompt_name` must be a string, not {brief(self.prompt_name)}.")
+            raise LlmcError(f"`prompt_name` must be a string, not {brief(self.prompt_name)}.", parameter="prompt_name")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def rerank_pairs(manifest: Manifest, query: object, documents: Any) -> list[tupl
     if len(labels) != 1:
         raise LlmcError(f"Reranking needs one score, and this engine has {len(labels)} labels. Classify the pairs.")
     if not isinstance(query, str):
-        raise LlmcError(f"`query` must be a string, not {brief(query)}.")
+        raise LlmcError(f"`query` must be a string, not {brief(query)}.", parameter="query")
     texts = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else None
     if texts is None or not all(isinstance(text, str) for text in texts):
-        raise LlmcError(f"`documents` must be a list of strings, not {brief(documents)}.")
+        raise LlmcError(f"`documents` must be a list of strings, not {brief(documents)}.", parameter="documents")
     return [(query, str(text)) for text in texts]

@@ -26,14 +26,14 @@ def known_keywords(given: Mapping[str, Any], known: Sequence[str]) -> dict[str, 
     """Those of a client's keywords that are not None. An unknown one is refused."""
     for name in given:
         if name not in known:
-            raise LlmcError(f"Unknown parameter {brief(name)}. The parameters are: {', '.join(known)}.")
+            raise LlmcError(f"Unknown parameter {brief(name)}. The parameters are: {', '.join(known)}.", parameter=name)
     return {name: value for name, value in given.items() if value is not None}
 
 
 def check_flags(record: object, *names: str) -> None:
     for name in names:
         if not isinstance(getattr(record, name), bool | np.bool_):
-            raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(record, name))}.")
+            raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(record, name))}.", parameter=name)
 
 
 def scoring_row(top: int, vocabulary: int) -> bytes:
@@ -95,7 +95,9 @@ class SamplingParams(TextOptions):
     def _check_stops(self) -> None:
         ids, texts = self.stop_token_ids, self.stop
         if not isinstance(ids, list | tuple) or len(ids) > MAX_STOP_TOKENS:
-            raise LlmcError(f"`stop_token_ids` must be a list of up to {MAX_STOP_TOKENS} token ids.")
+            raise LlmcError(
+                f"`stop_token_ids` must be a list of up to {MAX_STOP_TOKENS} token ids.", parameter="stop_token_ids"
+            )
         if not (
             isinstance(texts, list | tuple)
             and len(texts) <= MAX_STOP_STRINGS
@@ -103,7 +105,8 @@ class SamplingParams(TextOptions):
         ):
             raise LlmcError(
                 f"`stop` must be up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters, "
-                f"not {brief(texts)}."
+                f"not {brief(texts)}.",
+                parameter="stop",
             )
 
     def check_token_ids(self, vocabulary: int) -> None:
@@ -131,7 +134,10 @@ class SamplingParams(TextOptions):
 
 def _read_bias(given: object) -> dict[int, float]:
     if not isinstance(given, Mapping) or len(given) > MAX_BIASED_TOKENS:
-        raise LlmcError(f"`logit_bias` must map up to {MAX_BIASED_TOKENS} token ids to numbers, not {brief(given)}.")
+        raise LlmcError(
+            f"`logit_bias` must map up to {MAX_BIASED_TOKENS} token ids to numbers, not {brief(given)}.",
+            parameter="logit_bias",
+        )
     biases = {}
     for key, bias in given.items():
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key
