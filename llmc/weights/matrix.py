@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import DTypeLike
 
+from llmc.base.errors import LlmcError
 from llmc.weights.recipes import Array, Weight, cast, concat
 
 BITS = {"int4": 4, "int8": 8}
@@ -31,7 +32,7 @@ class Matrix:
     """An `[outputs, inputs]` matrix. Matrices with the same name are stored once.
 
     dense       `data` as it is.
-    fp8         `data * scale`, with one scale per row.
+    fp8         `data * scale`, with one float32 scale per row, or per group of its columns.
     int4, int8  `(data - zero) * scale`, with one scale and zero per group of columns. `data` is unsigned,
                 int4 with the even column in the low nibble; without `zero` it is the middle of the range.
                 With `order`, stored column `j` multiplies input `order[j]`.
@@ -88,11 +89,33 @@ class Matrix:
             origins=tuple(replace(o, columns=(o.columns[0] + start, o.columns[0] + stop)) for o in self.origins),
         )
         if self.format not in BITS:
-            return replace(cut, data=self.data.take_columns(np.arange(start, stop)))
+            cut = replace(cut, data=self.data.take_columns(np.arange(start, stop)))
+            if self.scale and self.scale.shape[1] > 1:
+                return cut._with_runs(self.scale, np.arange(start, stop) // self.group)
+            return cut
         assert self.scale
         stored = self._stored_columns()[start:stop]
         codes = self.data.map(unpack_nibbles, width=2 * self.data.shape[1]) if self.format == "int4" else self.data
         return cut.with_codes(self.format, codes.take_columns(stored), self.scale, self.zero, stored // self.group)
+
+    def with_blocks(self, scale: Weight, height: int, width: int) -> Matrix:
+        """This FP8 matrix with one scale for each block. The last blocks may be cut short.
+
+        Its input is never rounded, since one scale for a whole token is coarser than the checkpoint's own.
+        """
+        by_row = scale.take_rows(np.arange(self.outputs) // height)
+        return replace(self, round_input=False)._with_runs(by_row, np.arange(self.inputs) // width)
+
+    def _with_runs(self, scale: Weight, runs: Array) -> Matrix:
+        """FP8 input `j` takes column `runs[j]` of the scale. Runs are cut into equal groups that repeat their scale."""
+        sizes = np.unique(runs, return_counts=True)[1]
+        group = len(runs) if len(sizes) == 1 else next((size for size in _GROUPS if not (sizes % size).any()), None)
+        if group is None:
+            raise LlmcError(
+                f"{self.name} has an FP8 scale for a run of {sizes[sizes % 16 > 0][0]} inputs; llmc needs multiples "
+                "of 16. Where ranks cut a block, use a smaller --tp."
+            )
+        return replace(self, scale=scale.take_columns(runs[::group]))
 
     def with_codes(self, format: str, codes: Weight, scale: Weight, zero: Weight | None, groups: Array) -> Matrix:
         """This matrix with one code per input, where input `j` uses column `groups[j]` of scale and zero.

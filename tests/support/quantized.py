@@ -124,6 +124,44 @@ def fp8(model="llama", covers=in_layers, settings=None, scale_shape=(), scale_na
     return _quantized(model, settings or compressed_tensors(), convert, covers)
 
 
+def block_fp8(model="llama", block=(16, 16), settings=None, scale_name="weight_scale_inv"):
+    rng = np.random.RandomState(0)
+
+    def convert(module, weight):
+        rows, columns = (np.arange(size) // edge for size, edge in zip(weight.shape, block, strict=True))
+        scales = (np.abs(weight).max() / 448 * rng.uniform(1, 8, (rows[-1] + 1, columns[-1] + 1))).astype(np.float32)
+        spread = scales[rows][:, columns]
+        codes = (weight / spread).astype(FLOAT8)
+        return {"weight": codes, scale_name: scales}, codes.astype(np.float64) * spread
+
+    return _quantized(model, settings or {"quant_method": "fp8", "weight_block_size": list(block)}, convert, in_layers)
+
+
+def compressed_integers(model="llama", bits=4, group_size=32, symmetric=True, packed=True, reordered=False):
+    """compressed-tensors' signed codes. A `group_size` of None is a whole row."""
+    weights = {"type": "int", "num_bits": bits, "symmetric": symmetric, "group_size": group_size}
+    weights |= {"strategy": "group" if group_size else "channel", "actorder": "group" if reordered else None}
+    inputs = None if packed else {"type": "int", "num_bits": 8, "strategy": "tensor", "symmetric": False}
+    settings = compressed_tensors(weights, inputs, format="pack-quantized" if packed else "int-quantized")
+    rng, middle = np.random.RandomState(0), 2 ** (bits - 1)
+
+    def convert(module, weight):
+        groups = np.arange(weight.shape[1]) // (group_size or weight.shape[1])
+        groups = np.random.RandomState(len(groups)).permutation(groups) if reordered else groups
+        codes, scales, zeros, values = _integers(weight, bits, groups, symmetric, rng, 0)
+        parts = {"weight_scale": scales} | ({"weight_g_idx": groups.astype(np.int32)} if reordered else {})
+        if packed:
+            parts |= {"weight_packed": _words(codes, bits), "weight_shape": np.array(weight.shape)}
+        else:
+            parts |= {"weight": (codes - middle).astype(np.int8)}
+            parts |= {"input_scale": np.float32([0.05]), "input_zero_point": np.int8([3])}
+        if not symmetric:
+            parts["weight_zero_point"] = _words(zeros.T, bits).T if packed else (zeros - middle).astype(np.int8)
+        return parts, values
+
+    return _quantized(model, settings, convert, in_layers)
+
+
 def divergence(expected, actual):
     """The mean KL divergence of two sets of logits, in nats."""
     p, q = (torch.from_numpy(np.asarray(logits)).double().log_softmax(-1) for logits in (expected, actual))

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.quantized.compressed import CompressedCheckpoint
 from llmc.convert.quantized.fp8 import Fp8Checkpoint
 from llmc.convert.quantized.packed import AwqCheckpoint, GptqCheckpoint
 from llmc.convert.quantized.scheme import read_scheme
@@ -11,7 +12,7 @@ from llmc.graphs.config import Config
 from llmc.graphs.source import ShapesOnly
 from llmc.weights.recipes import Weight
 
-_READERS = {"gptq": GptqCheckpoint, "awq": AwqCheckpoint, "fp8": Fp8Checkpoint}
+_READERS = {"gptq": GptqCheckpoint, "awq": AwqCheckpoint, "fp8": Fp8Checkpoint, "compressed": CompressedCheckpoint}
 
 
 def open_checkpoint(folder: Path, config: Config, tensors: dict[str, Weight]) -> Checkpoint:

@@ -32,15 +32,17 @@ class Fp8Checkpoint(Checkpoint):
         data = self.claim(f"{module}.weight", shape)
         if data.dtype != FLOAT8:
             return super().matrix(module, shape)
-        scales = self._scales(self._named(module, _WEIGHT_SCALES) or f"{module}.weight_scale", shape[0])
         if calibrated := self._named(module, _INPUT_SCALES):
             self._scales(calibrated)  # unused: a product that rounds its input measures each token, and never clips
-        return replace(
-            Matrix.of(module, data),
-            format="fp8",
-            scale=Weight.of(np.broadcast_to(scales.reshape(-1, 1), (shape[0], 1))),
-            round_input=self.scheme.round_input,
-        )
+        name = self._named(module, _WEIGHT_SCALES) or f"{module}.weight_scale"
+        matrix = replace(Matrix.of(module, data), format="fp8", round_input=self.scheme.round_input)
+        if self.scheme.block:
+            height, width = self.scheme.block
+            blocks = (-(-shape[0] // height), -(-shape[1] // width))
+            if self.claim(name).shape not in ((1,), (1, 1), (shape[0], 1)) or self.claim(name).shape == blocks:
+                return matrix.with_blocks(Weight.of(self._checked(name, blocks)), height, width)
+        scales = self._scales(name, shape[0]).reshape(-1, 1)
+        return replace(matrix, scale=Weight.of(np.broadcast_to(scales, (shape[0], 1))))
 
     def cache_scales(self) -> dict[str, tuple[float, float]]:
         found: dict[str, dict[str, float]] = {}
@@ -65,6 +67,9 @@ class Fp8Checkpoint(Checkpoint):
         if shape not in ((1,), (1, 1), (channels,), (channels, 1)):
             wanted = f"one scale, or one for each of {channels} outputs" if channels > 1 else "one scale"
             raise LlmcError(f"Tensor {name} in {self.where} has the shape {list(shape)}; llmc needs {wanted}.")
+        return self._checked(name, shape)
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Array:
         scales = self.tensor(name, shape).astype(np.float32).read()
         if not (np.isfinite(scales) & (scales >= 0)).all():
             raise LlmcError(f"Tensor {name} in {self.where} holds a scale that is negative or not finite.")

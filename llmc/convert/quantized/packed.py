@@ -74,7 +74,7 @@ class AwqCheckpoint(PackedCheckpoint):
     def _unpack(self, module: str, outputs: int, inputs: int) -> Matrix:
         def cut(words: Array, start: int, stop: int) -> Array:
             wanted = np.arange(start, stop) - start // 8 * 8
-            fields = _fields(words[:, start // 8 : -(-stop // 8)], 4)
+            fields = split_words(words[:, start // 8 : -(-stop // 8)], 4)
             return fields.T[wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8]]
 
         def codes(name: str, count: int) -> Weight:
@@ -110,7 +110,7 @@ class GptqCheckpoint(PackedCheckpoint):
                 raise LlmcError(f"Tensor {module}.g_idx in {self.where} must hold group numbers below {count}.")
 
         def cut(words: Array, start: int, stop: int) -> Array:
-            return _fields(words[:, start:stop].T, bits)[:, :inputs]
+            return split_words(words[:, start:stop].T, bits)[:, :inputs]
 
         words = self._words(f"{module}.qweight", -(-inputs * bits // 32), outputs)
         data, scale = self._turned(words, (outputs, inputs), _UINT8, cut), self._scales(module, outputs, count)
@@ -128,7 +128,9 @@ class GptqCheckpoint(PackedCheckpoint):
         """None where all lie in the middle of the range, which is the faster layout."""
 
         def points(words: Array) -> Array:
-            return (_fields(words, bits)[:, :outputs] + np.uint8(self.scheme.zero_offset)) & np.uint8((1 << bits) - 1)
+            return (split_words(words, bits)[:, :outputs] + np.uint8(self.scheme.zero_offset)) & np.uint8(
+                (1 << bits) - 1
+            )
 
         words = self._words(name, count, -(-outputs * bits // 32))
         found, middle = points(words.read()), 1 << (bits - 1)
@@ -145,7 +147,7 @@ class GptqCheckpoint(PackedCheckpoint):
         return self._turned(words, (outputs, count), _UINT8, lambda whole, start, stop: points(whole).T[start:stop])
 
 
-def _fields(words: Array, bits: int) -> Array:
+def split_words(words: Array, bits: int) -> Array:
     """Each row's words split into their codes, from the low bits up."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     return unpack_nibbles(octets) if bits == 4 else octets

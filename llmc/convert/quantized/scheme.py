@@ -1,17 +1,19 @@
 """How a checkpoint says it is quantised. Each tool has its own spelling, and unknown schemes are refused."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmc.base.errors import LlmcError
 from llmc.base.files import read_json
 from llmc.graphs.config import Config
 
+_COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+
 
 @dataclass(frozen=True)
 class Scheme:
-    method: str  # gptq, awq or fp8
+    method: str  # gptq, awq, fp8, or compressed for the integers of compressed-tensors
     bits: int = 8
     group_size: int = -1  # -1 is a whole row
     symmetric: bool = True
@@ -21,13 +23,15 @@ class Scheme:
     round_input: bool = False
     ignored: tuple[str, ...] = ()  # patterns of the modules left dense
     covers_head: bool = False
+    block: tuple[int, int] | None = None  # the outputs and inputs that share an FP8 scale
+    group_sizes: tuple[int, ...] = ()  # all that a compressed checkpoint's modules may have
 
 
 def read_scheme(folder: Path, config: Config) -> Scheme | None:
     """From `config.json`, or from the file that a tool writes beside it."""
     key = next((key for key in ("quantization_config", "compression_config") if config.get(key)), None)
     if key is None:
-        return next((_read_side_file(folder / name) for name in _SIDE_FILES if (folder / name).exists()), None)
+        return next((_read_side_file(folder / name) for name in SIDE_FILES if (folder / name).exists()), None)
     section = config.section(key)
     # Early exports of ModelOpt name an algorithm and no method.
     method = section.choice("quant_method", _METHODS, "modelopt" if section.get("quant_algo") else None)
@@ -40,7 +44,7 @@ def read_scheme(folder: Path, config: Config) -> Scheme | None:
 
 def _read_side_file(path: Path) -> Scheme:
     config = Config(read_json(path), str(path))
-    return _METHODS[config.choice("quant_method", _METHODS, _SIDE_FILES[path.name])](config)
+    return _METHODS[config.choice("quant_method", _METHODS, SIDE_FILES[path.name])](config)
 
 
 def _gptq(config: Config) -> Scheme:
@@ -74,12 +78,19 @@ def _awq(config: Config) -> Scheme:
 
 
 def _plain_fp8(config: Config) -> Scheme:
-    if config.get("weight_block_size") is not None:
-        config.refuse("weight_block_size", "FP8 scales per tensor or per channel, not per block")
+    block = None if config.get("weight_block_size") is None else _block(config, "weight_block_size")
     config.choice("fmt", ("e4m3",), "e4m3")
     config.choice("activation_scheme", ("static", "dynamic"), "dynamic")
     ignored = _names(config, _spelling(config, "ignored_layers", "modules_to_not_convert"))
-    return Scheme("fp8", round_input=True, ignored=ignored)
+    return Scheme("fp8", round_input=True, ignored=ignored, block=block)
+
+
+def _block(config: Config, key: str) -> tuple[int, int]:
+    expectation = "the outputs and the inputs of a block, with inputs a multiple of 16"
+    sizes = config.list_of(key, int, expectation)
+    if len(sizes) != 2 or not all(0 < size <= 1 << 20 for size in sizes) or sizes[1] % 16:
+        config.refuse(key, expectation)
+    return sizes[0], sizes[1]
 
 
 def _compressed_tensors(config: Config) -> Scheme:
@@ -90,17 +101,48 @@ def _compressed_tensors(config: Config) -> Scheme:
     listing = config.section("config_groups")
     groups = [listing.section(name) for name in listing.values]
     for group in groups:
-        _check_fp8(group, "weights", ("tensor", "channel"))
-        _check_fp8(group, "input_activations", ("tensor", "token"))
         _check_fp8(group, "output_activations", ("tensor",))  # how early versions described the cache
+        if group.section("weights").get("type") != "int":
+            _check_fp8(group, "weights", ("tensor", "channel", "block"))
+            _check_fp8(group, "input_activations", ("tensor", "token", "group"))
+        elif group.get("input_activations") and group.section("input_activations").get("num_bits") != 8:
+            group.section("input_activations").refuse("num_bits", "8, which it leaves unrounded")
     weighted = [group for group in groups if group.get("weights")]
-    if weighted:
-        config.choice("format", ("float-quantized", "naive-quantized"), "float-quantized")
-    return Scheme(
+    for described in (config, *weighted) if weighted else ():
+        described.choice("format", _COMPRESSED_FORMATS, "float-quantized")
+    weights = [group.section("weights") for group in weighted]
+    blocks = {_block(kind, "block_structure") for kind in weights if str(kind.get("strategy")).lower() == "block"}
+    if len(blocks) > 1:
+        config.refuse("config_groups", "one `block_structure` for all")
+    scheme = Scheme(
         "fp8",
         round_input=all(group.get("input_activations") for group in weighted),
         ignored=_names(config, "ignore") if weighted else ("*",),
         covers_head=True,
+        block=next(iter(blocks), None),
+    )
+    integers = [kind for kind in weights if kind.get("type") == "int"]
+    return _with_integers(scheme, integers) if integers else scheme
+
+
+def _with_integers(scheme: Scheme, kinds: list[Config]) -> Scheme:
+    """The first kind stands for all where an engine is sized without its tensors."""
+    sizes = []
+    for kind in kinds:
+        if kind.get("num_bits") not in (4, 8):
+            kind.refuse("num_bits", "4 or 8")
+        strategy = kind.choice(
+            "strategy", ("tensor", "channel", "group"), "group" if kind.get("group_size") else "tensor"
+        )
+        sizes.append(_group_size(kind, "group_size") if strategy == "group" else -1)
+    return replace(
+        scheme,
+        method="compressed",
+        bits=kinds[0].size("num_bits"),
+        group_size=sizes[0],
+        group_sizes=tuple(size for size in sizes if size > 0),
+        symmetric=any(kind.flag("symmetric", True) for kind in kinds),
+        reordered=kinds[0].get("actorder") in ("group", "dynamic", True),
     )
 
 
@@ -110,7 +152,7 @@ def _check_fp8(config: Config, key: str, strategies: tuple[str, ...]) -> None:
     arguments = config.section(key)
     if (arguments.get("type"), arguments.get("num_bits")) != ("float", 8):
         found = {name: arguments.get(name) for name in ("type", "num_bits")}
-        Config({key: found}, config.where, config.path).refuse(key, "8-bit floats from compressed-tensors")
+        Config({key: found}, config.where, config.path).refuse(key, "8-bit floats, or weights that are integers")
     arguments.choice("strategy", strategies, "tensor")
     if not arguments.flag("symmetric", True):
         arguments.refuse("symmetric", "true")
@@ -151,4 +193,4 @@ _METHODS: dict[str, Callable[[Config], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
 }
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

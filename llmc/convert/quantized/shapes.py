@@ -19,14 +19,16 @@ class QuantizedShapes(ShapesOnly):
     def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
         matrix, scheme = super().matrix(module, shape), self.scheme
         (outputs, inputs), unread = shape, matrix.data.rows
-        in_layer = ".layers." in f".{module}"
+        in_layer = any(part.isdecimal() for part in module.split("."))
         if not (in_layer or (scheme.covers_head and "embed" not in module)) or self._ignores(module):
             return matrix
         if scheme.method == "fp8":
             data, scale = Weight(shape, FLOAT8, unread), Weight((outputs, 1), np.dtype(np.float32), unread)
-            return replace(matrix, format="fp8", data=data, scale=scale, round_input=scheme.round_input)
+            matrix = replace(matrix, format="fp8", data=data, scale=scale, round_input=scheme.round_input)
+            return matrix.with_blocks(scale, *scheme.block) if scheme.block else matrix
         groups = np.arange(inputs) // (inputs if scheme.group_size < 0 else scheme.group_size)
-        scale = Weight((outputs, int(groups[-1]) + 1), np.dtype(np.float16), unread)
+        count = int(groups[-1]) + 1
+        scale = Weight((outputs, count), np.dtype(np.float16), unread)
         zero = None if scheme.symmetric else Weight(scale.shape, np.dtype(np.uint8), unread)
         groups = groups[::-1] if scheme.reordered else groups
         return matrix.with_codes(f"int{scheme.bits}", matrix.data, scale, zero, groups)

@@ -8,7 +8,7 @@ from llmc.format.graph_files import load_graph
 from llmc.format.manifest import read_manifest
 from tests.support import reference
 from tests.support.checkpoints import random_prompts
-from tests.support.quantized import FP8_ARGUMENTS, compressed_tensors, divergence, fp8, in_layers
+from tests.support.quantized import FP8_ARGUMENTS, block_fp8, compressed_tensors, divergence, fp8, in_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no FP8")
 ATTENTION = [f"model.layers.{index}.self_attn" for index in range(2)]
@@ -35,6 +35,40 @@ PER_CHANNEL = compressed_tensors({**FP8_ARGUMENTS, "strategy": "channel"}, {**FP
 def test_fp8_matches_transformers(layout, build, assert_like_twin):
     checkpoint = fp8(**layout)
     assert_like_twin(build(checkpoint), checkpoint)
+
+
+BLOCKS = compressed_tensors(
+    {**FP8_ARGUMENTS, "strategy": "block", "block_structure": [32, 32]}, {**FP8_ARGUMENTS, "strategy": "group"}
+)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"block": (24, 48)},
+        {"block": (128, 128)},
+        {"block": (32, 32), "settings": BLOCKS, "scale_name": "weight_scale"},
+    ],
+    ids=["ragged", "larger-than-the-matrix", "compressed-tensors"],
+)
+def test_block_scales_match_transformers_and_stay_fp8(layout, build, assert_like_twin):
+    checkpoint = block_fp8(**layout)
+    assert_like_twin(folder := build(checkpoint), checkpoint)
+    weights = [value for name, value in load_graph(folder).initializers.items() if name.endswith("_proj.weight")]
+    assert {value.dtype.name for value in weights} == {"FLOAT8E4M3FN"}
+    assert ("fp8-blocks" in read_manifest(folder).requires) == (layout["block"] != (128, 128))
+
+
+def test_ranks_may_cut_through_a_block(build, assert_like_twin):
+    checkpoint = block_fp8(block=(24, 48))
+    assert_like_twin(build(checkpoint, tp=2), checkpoint)
+
+
+def test_block_scales_of_another_size_are_refused(build):
+    checkpoint = block_fp8(block=(16, 16))
+    checkpoint.settings["weight_block_size"] = [32, 32]
+    with pytest.raises(llmc.LlmcError, match=r"weight_scale_inv .* \[4, 4\].* \[2, 2\]"):
+        build(checkpoint)
 
 
 def test_modelopt_describes_itself_in_a_file_of_its_own(tmp_path, assert_like_twin):

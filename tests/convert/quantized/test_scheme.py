@@ -8,7 +8,16 @@ from llmc import LlmcError
 from llmc.convert.quantized.scheme import read_scheme
 from llmc.graphs.config import Config
 from tests.support.commands import llmc
-from tests.support.quantized import FP8_ARGUMENTS, awq, compressed_tensors, fp8, gptq, in_layers
+from tests.support.quantized import (
+    FP8_ARGUMENTS,
+    awq,
+    block_fp8,
+    compressed_integers,
+    compressed_tensors,
+    fp8,
+    gptq,
+    in_layers,
+)
 
 GPTQ, AWQ = {"quant_method": "gptq", "bits": 4}, {"quant_method": "awq", "bits": 4}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
@@ -30,10 +39,12 @@ MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
         (AWQ | {"version": "GEMV"}, "GEMV"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"zero_point": False}, "zero_point"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "weight_block_size"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 8]}, "weight_block_size"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        (compressed_tensors({"type": "int", "num_bits": 4}, format="pack-quantized"), "weights` .*'int'.*4"),
-        (compressed_tensors({**FP8_ARGUMENTS, "strategy": "block"}), "block"),
+        (compressed_tensors({"type": "int", "num_bits": 3}, format="pack-quantized"), "num_bits` .* is 3"),
+        (compressed_tensors({"type": "float", "num_bits": 4}), "weights` .*'float'.*4"),
+        (compressed_tensors({"type": "int", "num_bits": 4}, {"type": "int", "num_bits": 4}), "input_activations"),
+        (compressed_tensors({**FP8_ARGUMENTS, "strategy": "block"}), "block_structure"),
         (compressed_tensors(activations={"type": "int", "num_bits": 8}), "input_activations"),
         (compressed_tensors(format="marlin-24"), "marlin-24"),
         (compressed_tensors(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
@@ -101,6 +112,8 @@ def test_any_settings_give_a_scheme_or_a_message(tmp_path_factory, settings, cha
         lambda: gptq(bits=8, group_size=-1, sym=False, lm_head=True, covers=lambda module: "embed" not in module),
         lambda: gptq(desc_act=True),
         awq,
+        lambda: block_fp8(block=(24, 48)),
+        lambda: compressed_integers(symmetric=False),
         lambda: fp8(
             settings=compressed_tensors(ignore=["lm_head", r"re:.*\.mlp\.down_proj$"]),
             covers=lambda module: in_layers(module) and "down_proj" not in module,
