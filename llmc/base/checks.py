@@ -2,21 +2,25 @@
 
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from llmc.base.errors import LlmcError, brief
 
 
+def _refuse(name: str, value: object, expectation: str) -> NoReturn:
+    raise LlmcError(f"`{name}` must be {expectation}, not {brief(value)}.", parameter=name)
+
+
 def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
-        raise LlmcError(f"`{name}` must be one of {', '.join(filter(None, choices))}, not {brief(value)}.")
+        _refuse(name, value, "one of " + ", ".join(filter(None, choices)))
 
 
 def check_count(name: str, value: Any, least: int, most: int, optional: bool = False) -> None:
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise LlmcError(f"`{name}` must be a whole number from {least} to {most}, not {brief(value)}.")
+        _refuse(name, value, f"a whole number from {least} to {most}")
 
 
 def check_number(name: str, value: Any, least: float, most: float, above: bool = False) -> None:
@@ -28,4 +32,4 @@ def check_number(name: str, value: Any, least: float, most: float, above: bool =
         or (above and value == least)
     ):
         span = f"above {least:g} and up to {most:g}" if above else f"from {least:g} to {most:g}"
-        raise LlmcError(f"`{name}` must be a number {span}, not {brief(value)}.")
+        _refuse(name, value, f"a number {span}")

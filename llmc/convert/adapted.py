@@ -15,8 +15,6 @@ from llmc.lora.adapter import Adapter, finite, short, table_checksums
 from llmc.lora.sites import Slots
 from llmc.weights.recipes import DTYPES, Weight
 
-_SCORE = "score.weight"
-
 
 def apply_replacements(
     adapter: Adapter, config: Config, tensors: dict[str, Weight]
@@ -25,13 +23,16 @@ def apply_replacements(
     saved = {
         known.get(name, name): _checked(name, weight)
         for name, weight in adapter.saved.items()
-        if not adapter.is_for_decoder(name, list(known))
+        if not adapter.is_left_out(name, known)
     }
     changes: dict[str, Any] = {}
     result = dict(tensors)
-    if _SCORE in saved:
-        changes |= _classifier_settings(adapter, architecture, saved[_SCORE].shape[0])
-        result[_SCORE] = saved.pop(_SCORE)
+    scores = architecture.family.scores
+    if f"{scores}.weight" in saved:
+        changes |= _classifier_settings(adapter, architecture, saved[f"{scores}.weight"].shape[0])
+        # The tracer holds these to their shapes, and any that the head does not read stay unclaimed.
+        for name in [name for name in saved if name not in tensors or name.startswith(f"{scores}.")]:
+            result[name] = saved.pop(name)
     table, head = table_names(architecture, tensors)
     if table in tensors and (table in saved or head in saved):
         has_head = architecture.head == "language" and not changes
@@ -40,12 +41,13 @@ def apply_replacements(
         if not _is_dense(tensors, name):
             adapter.reject(f"replaces {name}, which this model does not have, or has quantised")
         if weight.shape != tensors[name].shape:
-            adapter.reject(f"has a {name} of shape {list(weight.shape)}, and this model {list(tensors[name].shape)}")
+            own = list(tensors[name].shape)
+            adapter.reject(f"has a {name} of shape {list(weight.shape)}, and this model {own}")
         if config.flag("rope_interleaved") and name.endswith(("q_proj.weight", "k_proj.weight")):
             raise LlmcError(f"The adapter replaces {name}. Merge it into the checkpoint in transformers' format.")
     if (section := architecture.family.section) and config.get(section) is not None:
         changes = {section: {**config.get(section), **changes}}
-    return Config({**config.values, **changes}, config.where), result | saved
+    return config.with_values(**changes), result | saved
 
 
 def note_tables(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight]) -> None:
@@ -78,7 +80,7 @@ def _classifier_settings(adapter: Adapter, architecture: Architecture, labels: i
     family = architecture.family
     form = next((form for form, head in family.forms.items() if head == "score"), None)
     if form is None or not (adapter.config.classifies or architecture.head == "score"):
-        adapter.reject(f"brings the head {_SCORE}, which a {architecture.name} does not take")
+        adapter.reject(f"brings the head {family.scores}.weight, which a {architecture.name} does not take")
     names = architecture.config.section("id2label").values
     return {
         "architectures": [family.name + form],
@@ -96,8 +98,11 @@ def _replace_tables(
     tied = has_head and is_tied(architecture, tensors)
     if tied:
         # As in PEFT: a trained copy stands alone, and any other tensor overwrites the one that both share.
-        shared = [w for name, w in new.items() if adapter.config.keeps_tied or not adapter.config.copies(name)]
-        new = dict.fromkeys((table, head), (shared or [tensors[table]])[-1]) | new
+        shared = tensors[table]
+        for name, own in new.items():
+            if adapter.config.keeps_tied or not adapter.config.copies(name):
+                shared = own
+        new = dict.fromkeys((table, head), shared) | new
     if head in new and not (tied or (has_head and _is_dense(tensors, head))):
         adapter.reject(f"replaces {head}, which this model does not have, or has quantised")
     vocabulary = max(weight.shape[0] for weight in new.values())

@@ -14,7 +14,7 @@ from llmc.base.memory import format_bytes
 from llmc.base.staging import staged_folder
 from llmc.base.version import VERSION
 from llmc.convert.adapted import note_tables
-from llmc.convert.checkpoint import fingerprints
+from llmc.convert.fingerprints import Fingerprints
 from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
@@ -48,7 +48,8 @@ def build_engine(
 def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     files = ModelFiles.open(model, options.revision, options.lora)
     folder, config, tensors = files.folder, files.config, files.tensors
-    checkpoint = open_checkpoint(folder, config, tensors)
+    fingerprints = Fingerprints(tensors)
+    checkpoint = open_checkpoint(folder, config, fingerprints.tensors)
     source = str(folder.resolve()) if Path(model).expanduser().exists() else model
     planned = plan(source, folder, config, checkpoint, options, files.adapter, checkpoint.cache_scales())
     if planned.manifest.target == "tensorrt":
@@ -66,10 +67,12 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     manifest = replace(
         planned.manifest,
         no_text=files.export_tokenizer(out),
-        source_tensors=fingerprints({name: tensors[name] for name in sorted(checkpoint.claimed)}),
+        followed=planned.manifest.followed | {name: [] for name in files.names_read(out)},
         built_with={"llmc": VERSION, "python": platform.python_version()}
         | {package: metadata.version(package) for package in ("onnx", "onnx-ir", "numpy")},
     )
+    planned.embedder.export_tensors(out)
     for rank, graph in enumerate(planned.graphs):
         save_graph(graph, manifest.rank_folder(out, rank))
+    manifest = replace(manifest, source_tensors=fingerprints.of(sorted(checkpoint.claimed)))
     write_manifest(out, replace(manifest, backend=compile_graphs(out, manifest)))

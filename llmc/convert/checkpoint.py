@@ -1,15 +1,12 @@
 """A checkpoint's tensors, with a record of which the architecture has claimed."""
 
-import os
 import re
-import zlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from llmc.base.errors import LlmcError, some
-from llmc.base.progress import progress
+from llmc.convert.fingerprints import fingerprints as fingerprints
 from llmc.weights.matrix import Matrix
 from llmc.weights.recipes import DTYPES, Weight
 
@@ -64,18 +61,3 @@ class Checkpoint:
                 f"{self.where} holds tensors that its architecture does not use: {some(left)}. "
                 "They are unclaimed because the config does not describe these weights; llmc does not guess."
             )
-
-
-def fingerprints(tensors: dict[str, Weight]) -> dict[str, str]:
-    """The CRC-32 of each tensor's bytes, by which a golden tells whether the weights are its own."""
-
-    def checksum(weight: Weight) -> str:
-        value = 0
-        for start, stop in weight.runs():
-            value = zlib.crc32(np.ascontiguousarray(weight.rows(start, stop)).view(np.uint8).data, value)
-            advance((stop - start) * weight.nbytes // weight.shape[0])
-        return f"{value:08x}"
-
-    total = sum(weight.nbytes for weight in tensors.values())
-    with progress("Reading the checkpoint", total) as advance, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return dict(zip(tensors, pool.map(checksum, tensors.values()), strict=True))

@@ -1,83 +1,110 @@
 """Which files of a checkpoint hold its config and its weights."""
 
 import re
-from fnmatch import fnmatch
 from pathlib import Path
 
-from llmc.base.errors import LlmcError, some
+from llmc.base.errors import LlmcError, some, warn
 from llmc.base.files import inside, read_json
 from llmc.convert import mistral_format
-from llmc.convert.locate import locate
+from llmc.convert.embedders import EMBEDDER_PATTERNS, module_patterns
+from llmc.convert.generation import GENERATION_FILE
+from llmc.convert.locate import is_local, locate
+from llmc.convert.quantized.scheme import SIDE_FILES, read_scheme
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS
 from llmc.graphs.config import Config
+from llmc.graphs.models import find_architecture
+from llmc.lora import adapter
 from llmc.weights.recipes import Weight
 from llmc.weights.tensor_files import open_tensors
 
+_MISTRAL_WEIGHTS = "consolidated*.safetensors"
 # In order of preference; a checkpoint often ships the same weights in several forms.
-_WEIGHT_FILES = ("model*.safetensors", "gptq_model*.safetensors", "pytorch_model*.bin", "consolidated*.safetensors")
-_SETTINGS_FILES = [
-    "config.json",
-    "params.json",
-    "generation_config.json",
-    "modules.json",
-    "*/config.json",
-    "*quant*.json",
-]
+_WEIGHT_FORMS = ("model*.safetensors", "gptq_model*.safetensors", "pytorch_model*.bin", _MISTRAL_WEIGHTS)
+_NAMED_WEIGHTS = "transformers_weights"  # the config key that names another file or index
+_SHARED_FILES = [adapter.CONFIG_FILE, GENERATION_FILE, "tokenizer_config.json", *EMBEDDER_PATTERNS]
 
 
 def locate_checkpoint(model: str, revision: str | None, weights: bool = True) -> Path:
-    def patterns(files: list[str]) -> list[str]:
-        form = next((form for form in _WEIGHT_FILES if any(fnmatch(file, form) for file in files)), None)
-        if form is None or not weights:
-            return _SETTINGS_FILES
-        return [*_SETTINGS_FILES, *TOKENIZER_PATTERNS, form, f"{form}.index.json"]
+    """From the hub the settings come first, so that a model which llmc cannot build costs no download."""
+    patterns = ["config.json", "params.json", *SIDE_FILES, *_SHARED_FILES]
+    folder = locate(model, revision, patterns)
+    if is_local(model):
+        return folder
+    config = read_config(folder)
+    find_architecture(config)
+    read_scheme(folder, config)
+    patterns += module_patterns(folder, weights)
+    if not weights:
+        return locate(model, revision, patterns)
+    named = [str(config.get(_NAMED_WEIGHTS)).removesuffix(".index.json").replace(".safetensors", "*.safetensors")]
+    for form in named if config.get(_NAMED_WEIGHTS) else _WEIGHT_FORMS:
+        folder = locate(model, revision, [*patterns, *TOKENIZER_PATTERNS, form, f"{form}.index.json"])
+        if any(folder.glob(form)):
+            break
+    return folder
 
-    return locate(model, revision, patterns)
+
+def locate_adapter(name: str) -> Path:
+    patterns = [*adapter.WEIGHT_FILES, *TOKENIZER_PATTERNS, *_SHARED_FILES]
+    folder = locate(name, None, patterns)
+    return folder if is_local(name) else locate(name, None, patterns + module_patterns(folder, weights=True))
 
 
 def read_config(path: Path) -> Config:
     """From a checkpoint's folder, or from a config file itself."""
     if path.is_dir():
         # The two configs differ in rope order, so the weights that will be read decide between them.
-        own_format = next((form for form in _WEIGHT_FILES if any(path.glob(form))), None) == _WEIGHT_FILES[-1]
-        names = ["params.json", "config.json"] if own_format else ["config.json", "params.json"]
+        form = next((form for form in _WEIGHT_FORMS if any(path.glob(form))), None)
+        names = ["params.json", "config.json"] if form == _MISTRAL_WEIGHTS else ["config.json", "params.json"]
         found = next((path / name for name in names if (path / name).exists()), None)
         if found is None:
-            hint = " It holds an adapter: pass it as --lora." if (path / "adapter_config.json").exists() else ""
+            hint = " It holds an adapter: pass it as --lora." if (path / adapter.CONFIG_FILE).exists() else ""
             raise LlmcError(f"{path} is not a checkpoint: it has no config.json or params.json.{hint}")
         path = found
     config = Config(read_json(path), str(path))
     return mistral_format.translate_config(config) if path.name == "params.json" else config
 
 
-def open_weights(folder: Path) -> dict[str, Weight]:
+def weight_files(folder: Path, config: Config | None = None) -> list[Path]:
+    """The ones that transformers would read."""
+    if config and config.get(_NAMED_WEIGHTS):
+        named = inside(folder, config.get(_NAMED_WEIGHTS), config.where)
+        return _indexed_files(named) if named.suffix == ".json" else [named]
+    for form in _WEIGHT_FORMS:
+        single = folder / form.replace("*", "")
+        index = folder / f"{single.name}.index.json"
+        if single.exists():
+            if index.exists() and any(folder.glob(form.replace("*", "-*-of-*"))):
+                warn(f"As in transformers, {single} is read, and not the shards of {index.name}.")
+            return [single]
+        if files := _indexed_files(index) if index.exists() else _unindexed_files(folder, form):
+            return files
+    raise LlmcError(f"{folder} holds no weights: llmc looked for {', '.join(_WEIGHT_FORMS)}.")
+
+
+def open_weights(folder: Path, files: list[Path] | None = None) -> dict[str, Weight]:
     """Every tensor of the checkpoint, under the names that transformers gives them."""
-    for form in _WEIGHT_FILES:
-        index = folder / f"{form.replace('*', '')}.index.json"
-        files = _indexed_files(index) if index.exists() else _unindexed_files(folder, form)
-        if not files:
-            continue
-        tensors: dict[str, Weight] = {}
-        for file in files:
-            found = open_tensors(file)
-            if repeated := sorted(found.keys() & tensors.keys()):
-                raise LlmcError(f"{file} repeats tensors of another file: {some(repeated)}. Remove the stale file.")
-            tensors |= found
-        return mistral_format.rename(folder, tensors) if form.startswith("consolidated") else tensors
-    raise LlmcError(f"{folder} holds no weights: llmc looked for {', '.join(_WEIGHT_FILES)}.")
+    files = files or weight_files(folder)
+    tensors: dict[str, Weight] = {}
+    for file in files:
+        found = open_tensors(file)
+        if repeated := sorted(found.keys() & tensors.keys()):
+            raise LlmcError(f"{file} repeats tensors of another file: {some(repeated)}. Remove the stale file.")
+        tensors |= found
+    return mistral_format.rename(folder, tensors) if files[0].match(_MISTRAL_WEIGHTS) else tensors
 
 
 def _indexed_files(index: Path) -> list[Path]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise LlmcError(f"{index} has no `weight_map` from tensors to files.")
-    return sorted({inside(index.parent, name, index) for name in weight_map.values()})
+    files = sorted({inside(index.parent, name, index) for name in weight_map.values()})
+    if missing := [file.name for file in files if not file.exists()]:
+        raise LlmcError(f"{some(missing)} is missing, and {index} lists it. Fetch it, or remove a stale index.")
+    return files
 
 
 def _unindexed_files(folder: Path, form: str) -> list[Path]:
-    single = folder / form.replace("*", "")
-    if single.exists():
-        return [single]
     files = sorted(folder.glob(form))
     if len(files) > 1 and not all(re.search(r"-\d+-of-\d+\.", file.name) for file in files):
         raise LlmcError(f"{folder} holds several sets of weights ({some([f.name for f in files])}). Keep one.")

@@ -2,21 +2,24 @@
 
 import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from llmc.base.errors import LlmcError, brief
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def locate(name: str, revision: str | None, patterns: Callable[[list[str]], list[str]]) -> Path:
-    """A local folder. `patterns` picks, from the names of a repository's files, the ones to download."""
-    path = Path(name).expanduser()
-    if name and path.exists():
+def is_local(name: str) -> bool:
+    return bool(name) and Path(name).expanduser().exists()
+
+
+def locate(name: str, revision: str | None, patterns: Any) -> Path:
+    """A local folder. Of a repository it holds the files that match `patterns`; offline, the hub's cache serves."""
+    if is_local(name):
         if revision:
             raise LlmcError(f"--revision is for hub ids, and {name} is a local path.")
-        return path
+        return Path(name).expanduser()
     if not _HUB_ID.fullmatch(name):
         raise LlmcError(f"{brief(name, 200)} is neither a folder nor a hub id such as owner/model.")
     import huggingface_hub as hub
@@ -24,16 +27,9 @@ def locate(name: str, revision: str | None, patterns: Callable[[list[str]], list
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-
+    patterns = patterns([]) if callable(patterns) else patterns
     try:
-        try:
-            wanted = patterns(hub.list_repo_files(name, revision=revision))
-        except Exception as unreachable:
-            try:
-                return Path(hub.snapshot_download(name, revision=revision, local_files_only=True))
-            except Exception:
-                raise unreachable from None
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise LlmcError(

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from llmc.base.errors import LlmcError, warn
 from llmc.convert.adapted import apply_replacements
-from llmc.convert.checkpoint_files import locate_checkpoint, open_weights, read_config
-from llmc.convert.locate import locate
+from llmc.convert.checkpoint_files import locate_adapter, locate_checkpoint, open_weights, read_config, weight_files
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
 from llmc.format.manifest import is_engine
 from llmc.graphs.config import Config
 from llmc.graphs.models import find_architecture
-from llmc.lora.adapter import CONFIG_FILE, WEIGHT_FILES, Adapter, read_adapter
+from llmc.lora.adapter import CONFIG_FILE, Adapter, read_adapter
+from llmc.text.tokenizer import JSON_FILE, SENTENCEPIECE_FILE, WORD_PIECE_FILE
 from llmc.weights.recipes import Weight
 
 
@@ -21,31 +21,50 @@ class ModelFiles:
     base_config: Config
     config: Config  # like `tensors`, with what the adapter replaces whole
     tensors: dict[str, Weight]
+    weight_files: list[Path]
     adapter: Adapter | None
 
     @staticmethod
     def open(model: str, revision: str | None, lora: str | None) -> "ModelFiles":
         folder = locate_checkpoint(model, revision)
         if not folder.is_dir() or is_engine(folder):
-            raise LlmcError(f"{folder} is {'an engine' if folder.is_dir() else 'a file'}. Give a checkpoint's folder.")
-        config, tensors = read_config(folder), open_weights(folder)
-        if not lora:
-            return ModelFiles(folder, config, config, tensors, None)
-        adapter = read_adapter(locate(lora, None, lambda files: [CONFIG_FILE, *WEIGHT_FILES, *TOKENIZER_PATTERNS]))
-        return ModelFiles(folder, config, *apply_replacements(adapter, config, tensors), adapter)
+            kind = "an engine" if folder.is_dir() else "a file"
+            raise LlmcError(f"{folder} is {kind}. Give a checkpoint's folder.")
+        config = read_config(folder)
+        files = weight_files(folder, config)
+        tensors = open_weights(folder, files)
+        adapter = read_adapter(locate_adapter(lora)) if lora else None
+        if (folder / CONFIG_FILE).exists() and not (adapter and adapter.folder.samefile(folder)):
+            raise LlmcError(
+                f"{folder} holds an {CONFIG_FILE} beside its weights, and transformers would add that adapter. "
+                "Give the same folder as --lora to merge it, or remove the file if the weights are merged already."
+            )
+        if adapter is None:
+            return ModelFiles(folder, config, config, tensors, files, None)
+        return ModelFiles(folder, config, *apply_replacements(adapter, config, tensors), files, adapter)
 
     def export_tokenizer(self, out: Path) -> str | None:
-        """Returns why there is none. An adapter's own knows its added tokens and chat template, so it comes first."""
+        """Returns why there is none. An adapter's own comes first, for its added tokens and chat template."""
         if self.adapter is None:
             return export_tokenizer(self.folder, out)
-        failure = export_tokenizer(own := self.adapter.folder, out)
-        if failure is None:
+        own = self.adapter.folder
+        if export_tokenizer(own, out, self.folder) is None:
             return None
         no_text = export_tokenizer(self.folder, out)
         before, after = (find_architecture(config).config.vocabulary for config in (self.base_config, self.config))
-        if not no_text and (after > before or any(any(own.glob(pattern)) for pattern in TOKENIZER_PATTERNS)):
+        has_settings = any(any(own.glob(pattern)) for pattern in TOKENIZER_PATTERNS)
+        if not no_text and (after > before or has_settings):
             warn(
-                f"{own} has no usable tokenizer, so the base model's is used, without any tokens or "
-                f"chat template that the adapter adds. {failure}"
+                f"{own} has no usable tokenizer, so the base model's is used, without any tokens or chat template "
+                "that the adapter adds. Save the whole tokenizer beside the adapter."
             )
         return no_text
+
+    def names_read(self, engine: Path) -> list[str]:
+        """The files that an engine's weights and vocabulary came from."""
+        names = [file.name for file in self.weight_files]
+        for name in (JSON_FILE, SENTENCEPIECE_FILE, WORD_PIECE_FILE):
+            if (engine / name).exists():
+                is_adapters = self.adapter is not None and (self.adapter.folder / name).exists()
+                names.append(f"adapter/{name}" if is_adapters else name)
+        return names

@@ -6,47 +6,56 @@ from pathlib import Path
 import onnx_ir as ir
 
 from llmc.convert import settings
+from llmc.convert.adapter_tokens import follow_adapter_tokens
 from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.embedders import EmbedderFiles, read_embedder
+from llmc.convert.followed import Followed
+from llmc.convert.generation import read_eos_ids, read_sampling_defaults
+from llmc.convert.quantized.scheme import read_scheme
 from llmc.convert.tables import settle_tables
 from llmc.format.features import required_features
 from llmc.format.graph import cache_bytes_per_token
 from llmc.format.manifest import Manifest
 from llmc.format.options import BuildOptions
 from llmc.graphs.config import Config
+from llmc.graphs.mixture import mixtures
 from llmc.graphs.models import find_architecture
 from llmc.graphs.passes import rank_graphs, transform_model
 from llmc.graphs.projection import projections
-from llmc.graphs.source import Source
+from llmc.graphs.source import WeightSource
 from llmc.graphs.trace import trace
 from llmc.lora.adapter import Adapter
 from llmc.weights.recipes import DTYPES
 
 
 @dataclass(frozen=True)
-class Plan:
+class EnginePlan:
     manifest: Manifest
     graphs: list[ir.Graph]  # by rank
     unused: tuple[str, ...]  # starts of tensor names that may stay unclaimed
+    embedder: EmbedderFiles
 
 
 def plan(
     model: str,
     folder: Path,
     config: Config,
-    source: Source,
+    source: WeightSource,
     given: BuildOptions,
     adapter: Adapter | None = None,
     cache_scales: dict[str, tuple[float, float]] | None = None,
-) -> Plan:
+) -> EnginePlan:
     options, architecture = settings.resolve(given, config), find_architecture(config)
     if isinstance(source, Checkpoint):
         architecture = settle_tables(architecture, source)
-    family, body = architecture.family, architecture.config
-    max_seq_len = options.max_seq_len or body.context
+    body, max_seq_len = architecture.config, options.max_seq_len or architecture.context
     block_size = settings.block_size(options.target, max_seq_len)
+    followed = _first_notes(folder, config, architecture.name, adapter)
+    embedder = read_embedder(followed, body.hidden, max_seq_len, options.pooling)
     traced = trace(architecture, source, DTYPES[options.dtype], max_seq_len, block_size)
     transform_model(traced.graph, options, adapter, cache_scales or {})
-    matrices = [projection.matrix for _, projection in projections(traced.graph) if projection.role != "scores"]
+    matrices = [projection.matrix for _, projection in projections(traced.graph) if projection.quantizable]
+    matrices += [matrix for _, mixture in mixtures(traced.graph) for matrix in (mixture.up, mixture.down)]
     formats = [matrix.format for matrix in matrices if matrix.format != "dense"]
     graphs = [graph for _, graph in sorted(rank_graphs(traced.graph, options, adapter), key=lambda pair: pair[0])]
     manifest = Manifest(
@@ -62,8 +71,8 @@ def plan(
         block_size=block_size,
         cache_bytes_per_token=sum(map(cache_bytes_per_token, graphs)),
         causal=traced.causal,
-        pooling=options.pooling or settings.read_pooling(folder) or ("last" if traced.causal else "mean"),
-        eos_token_ids=settings.read_eos_ids(folder, body),
+        pooling=embedder.pooling or ("last" if traced.causal else "mean"),
+        eos_token_ids=read_eos_ids(followed, body),
         classifier=traced.classifier,
         quantization=max(formats, key=formats.count, default=None),
         rounds_activations=any(matrix.round_input for matrix in matrices),
@@ -75,8 +84,27 @@ def plan(
         gpu_arch=options.gpu_arch,
         source=model,
         options=given.given(),
+        text_rules=embedder.text_rules,
+        embedding=embedder.embedding,
+        draft=traced.draft,
+        unpositioned_token=traced.unpositioned_token,
+        sampling_defaults=read_sampling_defaults(followed) if "generate" in traced.heads else {},
+        followed=followed.files,
     )
+    manifest = follow_adapter_tokens(manifest, followed)
     manifest = replace(manifest, requires=required_features(manifest, graphs))
-    # A tied head's copy, or a language head that this form of the model does not have.
-    spare_head = f"{family.language_head}." + ("weight" if architecture.head == "language" else "")
-    return Plan(manifest, graphs, (*family.unused, spare_head))
+    return EnginePlan(manifest, graphs, architecture.unused, embedder)
+
+
+def _first_notes(folder: Path, config: Config, architecture: str, adapter: Adapter | None) -> Followed:
+    followed, scheme = Followed(folder, adapter.folder if adapter else None), read_scheme(folder, config)
+    followed.note(
+        folder / Path(config.where).name,
+        architecture=architecture,
+        quantization=scheme and scheme.method,
+        auto_map="not run" if config.get("auto_map") else None,
+    )
+    if adapter:
+        ignored = ", ".join(adapter.config.trainers_keys) or None
+        followed.note(adapter.config.where, modules=len(adapter.factors), ignored=ignored)
+    return followed

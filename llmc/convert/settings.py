@@ -2,14 +2,10 @@
 
 import ctypes
 from dataclasses import replace
-from pathlib import Path
 
-from llmc.base.errors import LlmcError, brief
-from llmc.base.files import inside, parse_json, read_json, read_text
+from llmc.base.errors import LlmcError
 from llmc.format.options import BuildOptions
 from llmc.graphs.config import Config
-
-_POOLING_MODES = {"lasttoken": "last", "mean_tokens": "mean", "mean": "mean", "cls_token": "first", "cls": "first"}
 
 
 def gpu_is_visible() -> bool:
@@ -45,34 +41,3 @@ def resolve(options: BuildOptions, config: Config) -> BuildOptions:
 def block_size(target: str, max_seq_len: int) -> int:
     """Blocks of 64 prefill a tenth faster on a GPU. Short contexts gain nothing, and waste less with 16."""
     return 64 if target in ("cuda", "tensorrt") and max_seq_len > 1024 else 16
-
-
-def read_eos_ids(folder: Path, config: Config) -> list[int]:
-    path = folder / "generation_config.json"
-    generation = Config(read_json(path) if path.exists() else {}, str(path))
-    return generation.token_ids("eos_token_id") or config.token_ids("eos_token_id")
-
-
-def read_pooling(folder: Path) -> str | None:
-    """The pooling of a sentence-transformers checkpoint."""
-    path, listing = folder / "1_Pooling" / "config.json", folder / "modules.json"
-    if listing.exists():
-        modules = parse_json(read_text(listing), listing)
-        for module in modules if isinstance(modules, list) else [modules]:
-            kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, dict) else None
-            if kind == "Pooling":
-                path = inside(folder, module.get("path"), listing) / "config.json"
-            elif kind not in ("Transformer", "Normalize"):
-                raise LlmcError(
-                    f"{listing} lists the module {brief(kind or module)}, which llmc does not apply. "
-                    "Pass --pooling to build the model without it."
-                )
-    if not path.exists():
-        return None
-    values = read_json(path)
-    modes = [key.removeprefix("pooling_mode_") for key, on in values.items() if key.startswith("pooling_mode_") and on]
-    named = values.get("pooling_mode", [])
-    modes += map(str, named if isinstance(named, list) else [named])
-    if len(modes) != 1 or modes[0] not in _POOLING_MODES:
-        raise LlmcError(f"{path} asks for the pooling {brief(modes)}. Choose last, mean or first with --pooling.")
-    return _POOLING_MODES[modes[0]]

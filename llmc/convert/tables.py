@@ -6,7 +6,6 @@ import numpy as np
 
 from llmc.base.errors import LlmcError, warn
 from llmc.convert.checkpoint import Checkpoint
-from llmc.graphs.config import Config
 from llmc.graphs.models import Architecture
 from llmc.weights.recipes import FLOAT8, Weight
 
@@ -21,7 +20,7 @@ def table_names(architecture: Architecture, tensors: dict[str, Weight]) -> tuple
 def is_tied(architecture: Architecture, tensors: dict[str, Weight]) -> bool:
     """Whatever the config says, transformers leaves a stored head that differs from the table untied."""
     table, head = table_names(architecture, tensors)
-    if not architecture.config.flag("tie_word_embeddings") or _packed(head) in tensors:
+    if not architecture.config.flag("tie_word_embeddings") or _is_packed(head, tensors):
         return False
     return head not in tensors or table not in tensors or equal(tensors[table], tensors[head])
 
@@ -37,7 +36,7 @@ def settle_tables(architecture: Architecture, checkpoint: Checkpoint) -> Archite
     """The architecture with its head tied only if the tensors bear that out."""
     tensors, config = checkpoint.tensors, architecture.config
     table, head = table_names(architecture, tensors)
-    if _packed(table) in tensors or (table in tensors and tensors[table].dtype == FLOAT8):
+    if _is_packed(table, tensors) or (table in tensors and tensors[table].dtype in (FLOAT8, np.int8)):
         raise LlmcError(f"{checkpoint.where} has a quantised {table}; llmc needs the embedding table unquantised.")
     if architecture.head != "language" or not config.flag("tie_word_embeddings") or is_tied(architecture, tensors):
         return architecture
@@ -45,9 +44,8 @@ def settle_tables(architecture: Architecture, checkpoint: Checkpoint) -> Archite
         f"`tie_word_embeddings` is on in {config.where}, but the checkpoint's {head} differs from {table}. "
         "As in transformers 5, each keeps its own values. Turn the option off to silence this."
     )
-    untied = Config({**config.values, "tie_word_embeddings": False}, config.where, config.path)
-    return replace(architecture, config=untied)
+    return replace(architecture, config=config.with_values(tie_word_embeddings=False))
 
 
-def _packed(weight: str) -> str:
-    return weight.removesuffix("weight") + "qweight"
+def _is_packed(weight: str, tensors: dict[str, Weight]) -> bool:
+    return any(weight.removesuffix("weight") + packed in tensors for packed in ("qweight", "weight_packed"))

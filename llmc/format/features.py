@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
     from llmc.format.manifest import Manifest
+    from llmc.weights.matrix import Matrix
 
 _Test = Callable[["Manifest", "ir.Graph"], bool]
 
@@ -26,14 +27,26 @@ def _has_input(name: str) -> _Test:
     return lambda manifest, graph: any(value.name == name for value in graph.inputs)
 
 
+def _matrices(graph: ir.Graph) -> list[Matrix]:
+    found = [node.meta["projection"].matrix for node in graph if "projection" in node.meta]
+    mixtures = [node.meta["mixture"] for node in graph if "mixture" in node.meta]
+    return found + [matrix for mixture in mixtures for matrix in (mixture.up, mixture.down)]
+
+
 def _has_narrow_weights(manifest: Manifest, graph: ir.Graph) -> bool:
-    matrices = [node.meta["projection"].matrix for node in graph if "projection" in node.meta]
-    return any(matrix.format == "dense" and matrix.data.dtype.name != manifest.dtype for matrix in matrices)
+    return any(matrix.format == "dense" and matrix.data.dtype.name != manifest.dtype for matrix in _matrices(graph))
 
 
 def _has_fp8_blocks(manifest: Manifest, graph: ir.Graph) -> bool:
-    matrices = [node.meta["projection"].matrix for node in graph if "projection" in node.meta]
-    return any(matrix.format == "fp8" and matrix.scale.shape[1] > 1 for matrix in matrices)
+    return any(matrix.format == "fp8" and matrix.group < matrix.inputs for matrix in _matrices(graph))
+
+
+def _is_bert_like(manifest: Manifest, graph: ir.Graph) -> bool:
+    """Whether it has learned positions, or scores that are read at the first token."""
+    if manifest.classifier and manifest.classifier.read_at == "first":
+        return True
+    readers = [use.node for value in graph.inputs if value.name == "positions" for use in value.uses()]
+    return any(node.op_type == "Embed" for node in readers)
 
 
 FEATURES: dict[str, _Test] = {
@@ -45,6 +58,8 @@ FEATURES: dict[str, _Test] = {
     "scale-op": _has_op("Scale"),
     "experts": _has_op("Experts"),
     "window-cache": _has_input("window_slots"),
+    "bert-encoder": _is_bert_like,
+    "unpositioned-token": lambda manifest, graph: manifest.unpositioned_token is not None,
     "token-types": _has_input("token_types"),
     "draft-head": _has_input("features"),
 }

@@ -97,6 +97,7 @@ class Manifest:
     text_rules: TextRules = field(default_factory=TextRules)
     embedding: Embedding = field(default_factory=Embedding)
     draft: Draft | None = None
+    unpositioned_token: int | None = None  # it takes position 0 and is not counted; the others count from 1
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, as keywords of `generate`
     followed: dict[str, list[str]] = field(default_factory=dict)  # the checkpoint's files, and the settings of each
 
@@ -125,7 +126,12 @@ class Manifest:
         return folder if self.ranks == 1 else folder / f"rank-{rank}"
 
     def rebuild_command(self, folder: Path, **changes: object) -> str:
-        words = ["llmc", "build", self.source, "-o", str(folder), "--force"]
+        """A build for another target or GPU goes beside the engine, which stays right for its own."""
+        target = changes.get("target")
+        other = target if target not in (None, self.target) else changes.get("gpu_arch")
+        beside = folder if folder.name not in ("", "..") else folder.resolve()
+        output = [f"{beside}-{other}"] if other else [str(folder), "--force"]
+        words = ["llmc", "build", self.source, "-o", *output]
         for name, value in {**self.options, "target": self.target, **changes}.items():
             if value is not None:
                 words += ["--" + name.replace("_", "-"), ",".join(value) if isinstance(value, list) else str(value)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -22,12 +22,14 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<table>[AB]))")
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
+_BODY = re.compile(r"^(model\.language_model|language_model\.model|model|bert|roberta|distilbert)\.")
+_EXPERTS = {"experts", "input_linear", "output_linear"}
 _IN_LAYER = re.compile(r"\.\d+\.")
 
 
 def short(name: str) -> str:
     """A name that is the same whether the model was loaded with its head or without."""
-    return name.removeprefix("model.")
+    return _BODY.sub("", name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,20 +76,29 @@ class Adapter:
     def reject(self, cause: str) -> NoReturn:
         raise LlmcError(f"The adapter {self.folder} {cause}. Was it trained on another base model?")
 
-    def is_for_decoder(self, name: str, model_names: Sequence[str]) -> bool:
-        """Whether this belongs to the half of an encoder-decoder that an engine leaves out."""
-        return name.startswith(("decoder.", "lm_head.")) and any(n.startswith("encoder.") for n in model_names)
+    def is_left_out(self, name: str, model_names: Collection[str]) -> bool:
+        """Whether this belongs to a part that an engine leaves out: an unused pooler, or an encoder's decoder."""
+        if name.startswith("pooler."):
+            return not any(other.startswith("pooler.") for other in model_names)
+        return name.startswith(("decoder.", "lm_head.")) and any(other.startswith("encoder.") for other in model_names)
+
+    is_for_decoder = is_left_out
 
     def fit(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Factors]:
         """The factors for a model whose modules, by `short` name, have these shapes."""
-        used = {name: pair for name, pair in self.factors.items() if not self.is_for_decoder(name, list(shapes))}
+        used = {name: pair for name, pair in self.factors.items() if not self.is_left_out(name, shapes)}
         for name, pair in used.items():
+            if name not in shapes and _EXPERTS & set(name.split(".")):
+                raise LlmcError(
+                    f"The adapter {self.folder} changes experts ({pair.module}), which llmc does not adapt. "
+                    "Merge it into the checkpoint with PEFT's merge_and_unload, and build that."
+                )
             if name not in shapes:
                 self.reject(f"changes {pair.module}, which this model does not have")
             if pair.shape != tuple(shapes[name]):
                 self.reject(f"has a {pair.module} of shape {list(pair.shape)}, and this model {list(shapes[name])}")
         # A shallower model of the same width shows only in what is missing.
-        prefix = "model." if any(pair.module != name for name, pair in used.items()) else ""
+        prefix = max((pair.module.removesuffix(name) for name, pair in used.items()), key=len, default="")
         for name in shapes:
             if name not in used and _IN_LAYER.search(name) and self.config.targets(prefix + name):
                 self.reject(f"has no tensors for {prefix + name}, which its `target_modules` covers")

@@ -6,12 +6,12 @@ import math
 import re
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import regex
 
-from llmc.base.errors import LlmcError, brief
 from llmc.base.files import read_json
+from llmc.base.json_config import JsonConfig
 
 MAX_RANK = 4096
 _MATCHING_SECONDS = 5.0
@@ -28,38 +28,49 @@ _INERT = {
     "lora_dropout", "bias", "fan_in_fan_out", "megatron_config", "megatron_core", "qalora_group_size",
     "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config",
 }  # fmt: skip
+_UNSUPPORTED = {
+    "use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config", "kasa_config",
+    "monteclora_config", "layer_replication", "target_parameters", "trainable_token_indices", "enable_lora",
+}  # fmt: skip
+_KNOWN_PEFT = (0, 22)  # the three sets hold every option up to this version
+# What trainers add: notes of their own, and settings of the optimiser.
+_TRAINERS_KEY = re.compile(
+    r"(^|_)(unsloth|swift|axolotl|llamafactory|train(er|ing|ed)|version|name|path|dtype|dropout|lr|merge_weights)(_|$)"
+)
 # The other initialisations, such as PiSSA, also rewrite the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _TASKS = (None, "CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION", "SEQ_2_SEQ_LM")
 
 
-class AdapterConfig:
+class AdapterConfig(JsonConfig):
     """Modules go by the names that the adapter's tensors give them."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._values = path, read_json(path)
+    def __init__(self, file: Path) -> None:
+        super().__init__(read_json(file), str(file))
         self._compiled: dict[str, Any] = {}
         self._seconds_left = _MATCHING_SECONDS
-        if str(self._get("peft_type")).upper() != "LORA":
-            self.refuse("peft_type", "LORA")
-        if self._get("task_type") not in _TASKS:
+        self.choice("peft_type", ["lora"])
+        if self.get("task_type") not in _TASKS:
             self.refuse("task_type", "one of " + ", ".join(filter(None, _TASKS)))
-        start = self._get("init_lora_weights", True)
+        start = self.get("init_lora_weights", True)
         if (start.lower() if isinstance(start, str) else start) not in _PLAIN_STARTS:
             self.refuse(
                 "init_lora_weights",
                 "a start that leaves the base weights alone. Save the adapter as plain LoRA with "
                 "`path_initial_model_for_weight_conversion`, or merge it with PEFT",
             )
-        for key, value in self._values.items():
-            if value and key not in _READ | _INERT:
+        self.trainers_keys = [key for key, value in self.values.items() if value and key not in _READ | _INERT]
+        for key in self.trainers_keys:
+            if key in _UNSUPPORTED or not self._is_trainers(key):
                 self.refuse(key, "it to be off, since it implements no such option. Merge the adapter with PEFT")
-        self.classifies = self._get("task_type") == "SEQ_CLS"
-        self.keeps_tied = self._flag("ensure_weight_tying")
+        self.classifies = self.get("task_type") == "SEQ_CLS"
+        self.keeps_tied = self.flag("ensure_weight_tying")
 
-    def refuse(self, key: str, expectation: str) -> NoReturn:
-        found = f"is {brief(self._values[key])}" if key in self._values else "is missing"
-        raise LlmcError(f"`{key[:60]}` in {self.path} {found}; llmc needs {expectation}.")
+    def _is_trainers(self, key: str) -> bool:
+        """Whether an unknown key is one that PEFT ignores, and not an option of a later version or of a fork."""
+        version = re.match(r"(\d{1,4})\.(\d{1,4})", str(self.get("peft_version")))
+        all_known = version is not None and (int(version[1]), int(version[2])) <= _KNOWN_PEFT
+        return bool(_TRAINERS_KEY.search(key)) or (all_known and not key.startswith(("use_", "lora_")))
 
     def rank(self, module: str) -> int:
         key, rank = self._setting("r", "rank_pattern", module)
@@ -72,54 +83,43 @@ class AdapterConfig:
         if type(alpha) not in (int, float) or not abs(alpha) < 1e9:
             self.refuse(key, "a number under 1e9")
         rank = self.rank(module)
-        return float(alpha / (math.sqrt(rank) if self._flag("use_rslora") else rank))
+        return float(alpha / (math.sqrt(rank) if self.flag("use_rslora") else rank))
 
     def copies(self, module: str) -> bool:
         """Whether PEFT trained a copy of the whole module, which then shares its weights with no other."""
-        return any(f".{name}." in f".{module}." for name in self._list("modules_to_save", str))
+        return any(f".{name}." in f".{module}." for name in self._listed("modules_to_save"))
 
     def targets(self, module: str) -> bool:
         """Whether PEFT adapts this Linear or Embedding."""
         if self._names("exclude_modules", module) or self.copies(module):
             return False
-        targets = self._get("target_modules")
+        targets = self.get("target_modules")
         if isinstance(targets, str):
             return targets.lower() == "all-linear" or self._names("target_modules", module)
-        layers = self._list("layers_to_transform", int)
+        layers = self.list_of("layers_to_transform", int, "a list of numbers")
         in_layers = not layers or any(f".{layer}." in module for layer in layers)
-        return module in self._list("target_modules", str) or (in_layers and self._names("target_modules", module))
+        if module in self._listed("target_modules"):
+            return True
+        return in_layers and self._names("target_modules", module)
 
-    def _get(self, key: str, fallback: Any = None) -> Any:
-        value = self._values.get(key)
-        return fallback if value is None else value
-
-    def _flag(self, key: str) -> bool:
-        if self._get(key, False) not in (True, False):
-            self.refuse(key, "true or false")
-        return bool(self._get(key))
-
-    def _list(self, key: str, kind: type) -> list[Any]:
-        value = self._get(key, [])
-        entries = value if isinstance(value, list) else [value]
-        if not all(type(entry) is kind for entry in entries):
-            self.refuse(key, "a list of names" if kind is str else "a list of numbers")
-        return entries
+    def _listed(self, key: str) -> list[str]:
+        return self.list_of(key, str, "a list of names")
 
     def _names(self, key: str, module: str) -> bool:
         """A string is a pattern for the whole name, and a list holds endings."""
-        if isinstance(pattern := self._get(key), str):
+        if isinstance(pattern := self.get(key), str):
             return self._matches(key, pattern, module)
-        return f".{module}".endswith(tuple(f".{name}" for name in self._list(key, str)))
+        return f".{module}".endswith(tuple(f".{name}" for name in self._listed(key)))
 
     def _setting(self, key: str, overrides: str, module: str) -> tuple[str, Any]:
         """The key that decides for a module, and its value."""
-        patterns = self._get(overrides, {})
+        patterns = self.get(overrides, {})
         if not isinstance(patterns, dict):
             self.refuse(overrides, "an object from patterns to numbers")
         for pattern, value in patterns.items():
             if self._matches(overrides, rf"(.*\.)?({pattern})", module):
                 return overrides, value
-        return key, self._get(key, 8)
+        return key, self.get(key, 8)
 
     def _matches(self, key: str, pattern: str, module: str) -> bool:
         """The patterns are a stranger's, and `re` cannot be stopped once it has started on one."""

@@ -151,6 +151,17 @@ def test_a_classifier_brings_its_head(name, labels, tiny, built, tmp_path):
         close(scores, [reference.logits(load(), PROMPT), expected])
 
 
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta", "distilbert", "modernbert"])
+def test_an_encoder_becomes_a_classifier_with_other_labels(name, tiny, tmp_path):
+    def load():
+        loader = transformers.AutoModelForSequenceClassification
+        return loader.from_pretrained(tiny(name), num_labels=5, ignore_mismatched_sizes=True)
+
+    model = trained(tmp_path, load, task_type="SEQ_CLS", target_modules="all-linear")
+    with merged(tiny(name), tmp_path) as engine:
+        close(engine.classify([PROMPT])[0], reference.logits(model, PROMPT))
+
+
 @pytest.mark.parametrize("name", ["llama", "t5gemma", "t5gemma-with-decoder"])
 def test_hidden_states_under_an_adapter_trained_with_other_heads(name, tiny, built, tmp_path):
     checkpoint = tiny(name.partition("-")[0])
@@ -189,3 +200,32 @@ def test_added_tokens_need_the_adapters_own_tokenizer(tmp_path):
     with merged(base, adapter) as engine:
         np.testing.assert_array_equal(engine.logits("<tool>"), engine.logits(tokenizer.encode("<tool>").ids))
         assert tokenizer.encode("<tool>").ids[-1] == size
+
+
+def test_generation_ends_at_the_adapters_eos(talking, tmp_path):
+    base = talking("llama")
+    model = trained(tmp_path, lambda: reference.reference_model(base))
+    answer = reference.greedy(model, PROMPT, 8)
+    end = next(index for index in range(2, 8) if answer[index] > 2 and answer[index] not in answer[:index])
+    word = Tokenizer.from_file(str(base / "tokenizer.json")).id_to_token(answer[end])
+
+    def generated(folder):
+        with llmc.load(llmc.build(base, tmp_path / folder, "cpu", lora=tmp_path)) as engine:
+            return engine.generate([PROMPT], max_tokens=8)[0].token_ids
+
+    assert generated("plain") == answer
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": answer[end]}))
+    assert generated("by-config") == answer[: end + 1]
+    (tmp_path / "generation_config.json").unlink()
+    write_tokenizer(tmp_path, eos_token=word)
+    assert generated("by-tokenizer") == answer[: end + 1]
+
+
+def test_a_classifier_is_read_before_the_adapters_pad_token(talking, tmp_path):
+    def load():
+        return transformers.LlamaForSequenceClassification.from_pretrained(talking("llama"), pad_token_id=2)
+
+    model, padded = trained(tmp_path, load, task_type="SEQ_CLS"), [*PROMPT, 2]
+    write_tokenizer(tmp_path, pad_token="</s>")
+    with merged(talking("llama"), tmp_path) as engine:
+        close(engine.classify([padded])[0], reference.logits(model, padded))

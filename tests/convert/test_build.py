@@ -10,7 +10,10 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import llmc
+from llmc.base.errors import LlmcWarning
+from llmc.format.manifest import read_manifest
 from tests.support import reference
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.oracles import TOLERANCE
 
@@ -59,6 +62,37 @@ def test_sharded_safetensors(tmp_path, tiny, expected):
     reference.reference_model(tiny("llama")).save_pretrained(tmp_path / "model", max_shard_size="100KB")
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 2
     assert_builds(tmp_path / "model", expected)
+
+
+def test_the_weights_that_transformers_reads_are_the_ones_built(folder):
+    """A single file comes before a stale index, and a file that the config names before both."""
+    shard = "model-00001-of-00001.safetensors"
+    save_file(stale := random_tensors(LLAMA, seed=1), folder / shard, {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(stale, shard)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.warns(LlmcWarning, match=r"not the shards of model.safetensors.index.json"):
+        assert_builds(folder, first := reference.logits(reference.reference_model(folder), PROMPT))
+    shutil.rmtree(folder.parent / "engine")
+    (folder / "config.json").write_text(json.dumps(LLAMA | {"transformers_weights": shard}))
+    assert_builds(folder, second := reference.logits(reference.reference_model(folder), PROMPT))
+    assert np.abs(first - second).max() > 0.1
+
+
+def test_an_adapter_beside_the_weights_is_not_overlooked(folder):
+    write_adapter(folder, folder, targets=["q_proj"])
+    assert_refused(folder, "adapter_config.json beside its weights.*--lora")
+    assert read_manifest(llmc.build(folder, folder.parent / "engine", "cpu", lora=folder)).options["lora"]
+
+
+def test_generation_settings_are_kept_or_named(folder):
+    settings = {"eos_token_id": [9, 2], "temperature": 0.6, "top_k": 20, "max_new_tokens": 7, "num_beams": 1}
+    (folder / "generation_config.json").write_text(json.dumps(settings | {"suppress_tokens": [5], "top_p": "high"}))
+    with pytest.warns(LlmcWarning, match="sets suppress_tokens, top_p, which llmc does not apply"):
+        manifest = read_manifest(llmc.build(folder, folder.parent / "engine", "cpu"))
+    assert manifest.eos_token_ids == [9, 2]
+    assert manifest.sampling_defaults == {"temperature": 0.6, "top_k": 20, "max_tokens": 7}
+    assert {"temperature: 0.6", "suppress_tokens: not applied"} < set(manifest.followed["generation_config.json"])
+    assert manifest.followed.keys() == {"config.json", "generation_config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy", "sharded"])
@@ -136,6 +170,7 @@ def test_damaged_weight_files_are_named(folder, damage, cause):
 
 @pytest.mark.parametrize("name", ["../model.safetensors", "/etc/hostname", "a/../../b"])
 def test_a_shard_index_cannot_reach_outside(folder, name):
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: name}}))
     assert_refused(folder, "not a file inside")
 
@@ -144,7 +179,7 @@ def test_a_shard_index_cannot_reach_outside(folder, name):
     ("changes", "cause"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*LlamaForCausalLM"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -173,7 +208,7 @@ def test_bad_options_are_refused(folder, options):
 
 
 @pytest.mark.parametrize(
-    ("mode", "flag", "row"), [("cls_token", None, 0), ("mean_tokens", None, None), ("max", "last", -1)]
+    ("mode", "flag", "row"), [("cls_token", None, 0), ("mean_tokens", None, None), ("max_tokens", "last", -1)]
 )
 def test_pooling_follows_the_flag_and_then_sentence_transformers(folder, mode, flag, row):
     (folder / "1_Pooling").mkdir()
@@ -184,8 +219,10 @@ def test_pooling_follows_the_flag_and_then_sentence_transformers(folder, mode, f
         np.testing.assert_allclose(engine.embed(PROMPT)[0], pooled / pooled.norm(), atol=TOLERANCE)
 
 
-def test_an_unreadable_tokenizer_leaves_token_ids_working(folder):
+def test_an_unreadable_tokenizer_fails_the_build_and_an_absent_one_leaves_token_ids_working(folder):
     (folder / "tokenizer.json").write_text("{}")
+    assert_refused(folder, r"tokenizer\.json")
+    (folder / "tokenizer.json").unlink()
     with llmc.load(llmc.build(folder, folder.parent / "engine", "cpu")) as engine:
         assert engine.embed(PROMPT).shape == (1, 64)
         with pytest.raises(llmc.LlmcError, match=r"takes no text.*tokenizer\.json"):

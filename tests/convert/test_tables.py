@@ -27,8 +27,10 @@ def test_a_stored_head_stays_tied_only_if_it_equals_the_table(differs, tmp_path,
         np.testing.assert_allclose(engine.logits(prompt), expected, rtol=0, atol=2e-4)
 
 
-def test_a_head_without_its_table_is_refused(tmp_path):
-    tensors = random_tensors(CONFIGS["llama-tied"])
+def test_a_tied_table_may_be_stored_as_the_head_alone(tmp_path):
+    tensors, (prompt,) = random_tensors(CONFIGS["llama-tied"]), random_prompts(7)
     tensors["lm_head.weight"] = tensors.pop(TABLE)
-    with pytest.raises(llmc.LlmcError, match=f"{TABLE} is missing"):
-        llmc.build(write_checkpoint(tmp_path / "stored", CONFIGS["llama-tied"], tensors), tmp_path / "engine", "cpu")
+    folder = write_checkpoint(tmp_path / "stored", CONFIGS["llama-tied"], tensors)
+    with llmc.load(llmc.build(folder, tmp_path / "engine", "cpu")) as engine:
+        expected = reference.logits(reference.reference_model(folder), prompt)
+        np.testing.assert_allclose(engine.logits(prompt), expected, rtol=0, atol=2e-4)

@@ -76,12 +76,35 @@ def test_option(key, value, refused, tiny, tmp_path):
 
 
 def test_every_option_of_peft_is_known():
-    """A new option that is off by default passes, and one that is on by default would refuse every adapter."""
-    from peft import LoraConfig
+    """A later PEFT's option passes if it is off by default. One that is on would refuse every adapter."""
+    import peft
 
-    from llmc.lora.config import _INERT, _READ
+    from llmc.lora.config import _INERT, _KNOWN_PEFT, _READ, _UNSUPPORTED
 
-    assert {key for key, value in LoraConfig().to_dict().items() if value} <= _INERT | _READ
+    defaults = peft.LoraConfig().to_dict()
+    assert {key for key, value in defaults.items() if value} <= _INERT | _READ
+    if tuple(map(int, peft.__version__.split(".")[:2])) <= _KNOWN_PEFT:
+        assert defaults.keys() <= _INERT | _READ | _UNSUPPORTED
+
+
+@pytest.mark.parametrize(
+    ("key", "version", "inert"),
+    [
+        ("unsloth_fixed", None, True),
+        ("lorap_lr_ratio", "9.0.0", True),
+        ("our_own_note", "0.18.1", True),
+        ("our_own_note", "9.0.0", False),
+        ("use_forked_lora", "0.18.1", False),
+        ("layer_replication", "0.18.1", False),
+    ],
+)
+def test_a_trainers_key_is_told_from_an_option(key, version, inert, refused, tiny, built, tmp_path):
+    folder = write_adapter(tmp_path / "adapter", tiny("llama"), peft_version=version, **{key: True})
+    if not inert:
+        return refused(folder, f"`{key}`")
+    plain = write_adapter(tmp_path / "plain", tiny("llama"))
+    weights = [(built(tiny("llama"), lora=adapter) / "model.weights").read_bytes() for adapter in (folder, plain)]
+    assert weights[0] == weights[1]
 
 
 def test_a_pattern_that_would_never_finish(refused, tiny, tmp_path, monkeypatch):

@@ -1,0 +1,269 @@
+"""The files that sentence-transformers saves beside a model. Each setting is followed, or refused by name."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from llmc.base.errors import LlmcError, brief, warn
+from llmc.base.files import inside, parse_json, read_text
+from llmc.base.json_config import JsonConfig
+from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.followed import Followed
+from llmc.format.embedding import MODULES_FILE, Embedding, TextRules, VectorModule
+from llmc.runtime.pooling import ACTIVATIONS
+from llmc.weights.tensor_files import open_tensors
+
+_LISTING = "modules.json"
+_USUAL_POOLING = "1_Pooling/config.json"
+_MODEL_FILE = "config_sentence_transformers.json"
+_OLD_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in _OLD_FAMILIES]
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+EMBEDDER_PATTERNS = [_LISTING, _USUAL_POOLING, _MODEL_FILE, *_TRANSFORMER_FILES]
+
+# llmc's name for each mode, its name in `pooling_mode`, and its older flag. Flags join their modes in this order.
+_MODES = [
+    ("first", "cls", "pooling_mode_cls_token"),
+    ("max", "max", "pooling_mode_max_tokens"),
+    ("mean", "mean", "pooling_mode_mean_tokens"),
+    ("mean_sqrt_len", "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
+    ("weighted_mean", "weightedmean", "pooling_mode_weightedmean_tokens"),
+    ("last", "lasttoken", "pooling_mode_lasttoken"),
+]
+# For each `transformer_task`, the head that it is and the model's output that it reads.
+_TASKS = {"feature-extraction": ("embed", "last_hidden_state"), "sequence-classification": ("classify", "logits")}
+_TENSOR_PARTS = {"linear.weight": "weight", "linear.bias": "bias", "norm.weight": "weight", "norm.bias": "bias"}
+_MAX_WIDTH = 1 << 16
+
+
+@dataclass(frozen=True)
+class EmbedderFiles:
+    """The defaults describe a checkpoint that has none."""
+
+    pooling: str | None = None
+    text_rules: TextRules = field(default_factory=TextRules)
+    embedding: Embedding = field(default_factory=Embedding)
+    # By a module's index, its folder and the shapes of the tensors there.
+    tensors: dict[int, tuple[Path, dict[str, tuple[int, ...]]]] = field(default_factory=dict)
+
+    def export_tensors(self, out: Path) -> None:
+        arrays = {}
+        for index, (folder, shapes) in self.tensors.items():
+            file = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
+            if file is None:
+                raise LlmcError(f"{folder} holds no {' or '.join(_WEIGHT_FILES)}, and {_LISTING} lists it.")
+            stored = Checkpoint(open_tensors(file), file)
+            for name, shape in shapes.items():
+                values = stored.tensor(name, shape).read().astype(np.float32)
+                if not np.isfinite(values).all():
+                    raise LlmcError(f"Tensor {name} in {file} holds NaN or infinity.")
+                arrays[f"{index}.{_TENSOR_PARTS.get(name, 'residual')}"] = values
+            stored.check_all_claimed(())
+        if arrays:
+            np.savez(out / MODULES_FILE, **arrays)  # type: ignore[arg-type]
+
+
+def module_patterns(folder: Path, weights: bool) -> list[str]:
+    """The files of the modules that a folder lists, for a download."""
+    names = ["config.json", *(_WEIGHT_FILES if weights else ())]
+    listed = _listed_modules(folder) if (folder / _LISTING).exists() else []
+    return [f"{path.relative_to(folder)}/{name}" for _, path in listed if path != folder for name in names]
+
+
+def read_embedder(followed: Followed, hidden: int, context: int, pooling: str | None) -> EmbedderFiles:
+    """A `pooling` that the user gives takes the place of the checkpoint's modules."""
+    homes = [
+        folder for folder in followed.folders if (folder / _LISTING).exists() or (folder / _USUAL_POOLING).exists()
+    ]
+    if not homes:
+        return EmbedderFiles(pooling)
+    # A folder that lists its modules is a whole model, and takes no setting from a base model's.
+    folders = followed.folders[: followed.folders.index(homes[0]) + 1 if (homes[0] / _LISTING).exists() else None]
+    notes = Followed(followed.checkpoint, followed.adapter)
+    try:
+        found = _read_modules(homes[0], hidden, notes)
+        found = _with_settings(found, folders, context, notes)
+    except LlmcError as error:
+        if pooling is None:
+            raise LlmcError(f"{error} Pass --pooling to build the model without its embedding settings.") from None
+        warn(f"With --pooling, the model is built without its embedding settings. {error}")
+        return EmbedderFiles(pooling)
+    followed.files |= notes.files
+    if pooling is None:
+        return found
+    embedding = replace(found.embedding, modules=[])
+    if found.tensors:
+        warn(f"--pooling takes the place of all modules in {homes[0] / _LISTING}, also those after the pooling.")
+        embedding = replace(embedding, truncate_dim=None)
+    followed.files = {name: lines for name, lines in followed.files.items() if not _is_module_file(name)}
+    return EmbedderFiles(pooling, found.text_rules, embedding)
+
+
+def _is_module_file(name: str) -> bool:
+    name = name.removeprefix("adapter/")
+    return name == _LISTING or name.endswith("/config.json")
+
+
+def _listed_modules(folder: Path) -> list[tuple[str, Path]]:
+    """Each module's class and folder. A class from outside sentence-transformers keeps its whole name."""
+    listing = folder / _LISTING
+    entries = parse_json(read_text(listing), listing)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise LlmcError(f"{listing} must hold a list of objects, not {brief(entries)}.")
+    modules = []
+    for entry in entries:
+        kind = str(entry.get("type"))
+        name = kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else f"class {kind}"
+        modules.append((name, inside(folder, entry.get("path") or ".", listing)))
+    return modules
+
+
+def _read_modules(folder: Path, hidden: int, followed: Followed) -> EmbedderFiles:
+    listing = folder / _LISTING
+    listed = [("Transformer", folder), ("Pooling", (folder / _USUAL_POOLING).parent)]
+    if listing.exists():
+        listed = [(kind, path) for kind, path in _listed_modules(folder) if kind != "Dropout"]
+        followed.note(listing, modules=", ".join(kind for kind, _ in listed))
+    for position, (kind, _) in enumerate(listed):
+        if kind not in {0: ["Transformer"], 1: ["Pooling"]}.get(position, ["Dense", "LayerNorm", "Normalize"]):
+            raise LlmcError(
+                f"{listing} lists the module {brief(kind.removeprefix('class '))} where llmc does not apply it. "
+                "It applies Transformer, then Pooling, then any of Dense, LayerNorm and Normalize."
+            )
+    if listed and listed[0][1] != folder:
+        raise LlmcError(f"{listing} has its model in {listed[0][1]}. Save it with a newer sentence-transformers.")
+    if len(listed) < 2:
+        return EmbedderFiles()
+    modes, include_prompt = _read_pooling(JsonConfig.read(listed[1][1] / "config.json"), followed)
+    width, modules, tensors = hidden * len(modes), [], {}
+    for index, (kind, path) in enumerate(listed[2:]):
+        module, shapes = _read_vector_module(kind, path, width, followed)
+        if shapes:
+            tensors[index] = path, shapes
+        modules.append(module)
+        width = module.width
+    return EmbedderFiles("+".join(modes), TextRules(), Embedding(include_prompt, modules), tensors)
+
+
+def _read_pooling(config: JsonConfig, followed: Followed) -> tuple[list[str], bool]:
+    flags = [flag for _, _, flag in _MODES]
+    known = {"embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt", *flags}
+    config.unsupported(*config.values.keys() - known)
+    by_name = {name: mode for mode, name, _ in _MODES}
+    expectation = "some of " + ", ".join(by_name)
+    named = [name.lower() for name in config.list_of("pooling_mode", str, expectation)]
+    if len(named) > len(_MODES) or not set(named) <= by_name.keys():
+        config.refuse("pooling_mode", expectation)
+    modes = [by_name[name] for name in named] or [mode for mode, _, flag in _MODES if config.flag(flag)] or ["mean"]
+    include_prompt = config.flag("include_prompt", True)
+    followed.note(config.where, pooling="+".join(modes), include_prompt=include_prompt)
+    return modes, include_prompt
+
+
+def _read_vector_module(
+    kind: str, folder: Path, width: int, followed: Followed
+) -> tuple[VectorModule, dict[str, tuple[int, ...]]]:
+    """The module that takes vectors of this width, and the shapes of its tensors."""
+    config = (JsonConfig.read_optional if kind == "Normalize" else JsonConfig.read)(folder / "config.json")
+    for key in ("module_input_name", "module_output_name"):
+        config.choice(key, ["sentence_embedding"], "sentence_embedding")
+    if kind == "Normalize":
+        return VectorModule("normalize", width), {}
+    if config.get(key := "in_features" if kind == "Dense" else "dimension") != width:
+        config.refuse(key, f"{width}, the width of the module before it")
+    if kind == "LayerNorm":
+        followed.note(config.where, dimension=width)
+        return VectorModule("layer_norm", width), {"norm.weight": (width,), "norm.bias": (width,)}
+
+    outputs, residual = config.size("out_features", most=_MAX_WIDTH), config.flag("use_residual")
+    package, _, activation = str(config.get("activation_function", "torch.nn.Tanh")).lower().rpartition(".")
+    if not package.startswith("torch.nn") or activation not in ACTIVATIONS:
+        config.refuse("activation_function", "one of torch.nn's " + ", ".join(ACTIVATIONS))
+    shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, width)}
+    if config.flag("bias", True):
+        shapes["linear.bias"] = (outputs,)
+    if residual and outputs != width:
+        shapes["residual.weight"] = (outputs, width)
+    followed.note(config.where, out_features=outputs, activation_function=activation, use_residual=residual or None)
+    return VectorModule("dense", outputs, activation, residual), shapes
+
+
+def _with_settings(found: EmbedderFiles, folders: list[Path], context: int, followed: Followed) -> EmbedderFiles:
+    """Add what the model's and the Transformer module's settings say."""
+    model = _first_config(folders, [_MODEL_FILE])
+    model.choice("model_type", ["sentencetransformer", "crossencoder"], "SentenceTransformer")
+    listed = model.section("prompts")
+    prompts = {name: listed.get(name, "") for name in listed.values}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        model.refuse("prompts", "a text for each name")
+    default = model.get("default_prompt_name")
+    if default not in (None, "query", "document", *prompts):
+        model.refuse("default_prompt_name", "the name of one of `prompts`")
+    truncate_dim = None if model.get("truncate_dim") is None else model.size("truncate_dim")
+    if model.values:
+        names = ", ".join(name for name, text in prompts.items() if text)
+        followed.note(model.where, prompts=names or None, default_prompt_name=default, truncate_dim=truncate_dim)
+
+    transformer = _first_config(folders, _TRANSFORMER_FILES)
+    rules = _read_text_rules(transformer, followed)
+    limit = _read_limit(transformer, _first_config(followed.folders, ["tokenizer_config.json"]), context, followed)
+    rules = replace(rules, prompts=prompts, default_prompt=default if prompts.get(default) else None, max_tokens=limit)
+    return replace(found, text_rules=rules, embedding=replace(found.embedding, truncate_dim=truncate_dim))
+
+
+def _first_config(folders: list[Path], names: list[str]) -> JsonConfig:
+    files = (folder / name for folder in folders for name in names)
+    return next((JsonConfig.read(file) for file in files if file.exists()), JsonConfig({}))
+
+
+def _read_text_rules(config: JsonConfig, followed: Followed) -> TextRules:
+    loading = ("model_args", "model_kwargs", "config_args", "config_kwargs")
+    config.allow_only(
+        *("max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"),
+        *("processing_kwargs", "unpad_inputs", "tokenizer_args", "processor_kwargs", *loading),
+    )
+    for key in loading:
+        config.section(key).allow_only("trust_remote_code", "dtype", "torch_dtype", "attn_implementation")
+    for key in ("tokenizer_args", "processor_kwargs"):
+        config.section(key).allow_only("trust_remote_code", "padding_side", "model_max_length")
+    processing = config.section("processing_kwargs")
+    processing.section("common").allow_only("return_tensors", "padding_side")
+    processing.section("text").allow_only("max_length", "padding", "padding_side", "truncation")
+    if processing.section("text").get("truncation", True) not in (True, "longest_first"):
+        processing.section("text").refuse("truncation", "true or longest_first")
+
+    head, output = _TASKS[config.choice("transformer_task", _TASKS, "feature-extraction")]
+    modalities = config.section("modality_config")
+    for name in {"text", "message"} & modalities.values.keys():
+        modalities.section(name).choice("method", ["forward"])
+        modalities.section(name).choice("method_output_name", [output])
+    chat_format, options = None, processing.section("chat_template")
+    if "message" in modalities.values:
+        chat_format = modalities.section("message").choice("format", ["flat", "structured"])
+        for key in options.values.keys() & {"padding", "truncation", "max_length", "restore_suffix", "chat_template"}:
+            options.refuse(key, "it to be absent, since only the template's own variables are passed on")
+    lower_case = config.flag("do_lower_case")
+    if config.values:
+        followed.note(config.where, do_lower_case=lower_case or None, message_format=chat_format)
+    chat_options = dict(options.values) if chat_format else {}
+    return TextRules(head, lower_case=lower_case, chat_format=chat_format, chat_options=chat_options)
+
+
+def _read_limit(transformer: JsonConfig, tokenizer: JsonConfig, context: int, followed: Followed) -> int | None:
+    """The most tokens that a text keeps, where that is fewer than the engine's context."""
+    places = [
+        (transformer.section("processing_kwargs").section("text"), "max_length"),
+        (transformer.section("tokenizer_args"), "model_max_length"),
+        (transformer.section("processor_kwargs"), "model_max_length"),
+        (transformer, "max_seq_length"),
+        (tokenizer, "model_max_length"),
+    ]
+    for config, key in places:
+        if config.get(key) is not None:
+            limit = config.size(key, least=2, most=10**40)  # transformers writes 1e30 for no limit
+            if limit >= context:
+                return None
+            followed.note(config.where, **{key: limit})
+            return limit
+    return None
