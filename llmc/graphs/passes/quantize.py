@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from llmc.backends.targets import Target, find_target
 from llmc.base.errors import LlmcError, warn
-from llmc.format.graph import prune
+from llmc.format.graph import inputs, prune
 from llmc.format.options import BuildOptions
+from llmc.graphs.mixture import Mixture, mixtures, remix
+from llmc.graphs.passes.calibrate import Siblings, calibrated
 from llmc.graphs.projection import Projection, projections, reproject
 from llmc.weights.matrix import BITS, Matrix
 from llmc.weights.recipes import DTYPES
@@ -14,71 +17,106 @@ from llmc.weights.rounding import rounded
 
 # An output head below this share of the weights costs too little time to be worth its error.
 LARGE_HEAD = 0.05
-_FP8_TARGETS = ("cuda", "tensorrt")
 
 
-def quantize(graph: ir.Graph, options: BuildOptions) -> None:
-    linears = [(node, projection) for node, projection in projections(graph) if node.op_type == "Linear"]
-    tables = [(node, projection) for node, projection in projections(graph) if node.op_type == "Embed"]
-    _check_conversion({projection.matrix.format for _, projection in linears} - {"dense"}, options.quantize)
-    total = sum(projection.matrix.outputs * projection.matrix.inputs for _, projection in linears)
-    # A table cannot be FP8, so a tied head would be a second copy: only worth it where FP8 is faster.
-    slow_fp8 = options.quantize == "fp8" and options.target not in _FP8_TARGETS
-    kept = {table.matrix.name for _, table in tables} if slow_fp8 else set()
+def quantize(graph: ir.Graph, options: BuildOptions, passages: list[list[int]] | None = None) -> None:
+    """With `passages` of sample text, the rounding is calibrated on them."""
+    target = find_target(options.target)
+    linears = {node: projection for node, projection in projections(graph) if node.op_type == "Linear"}
+    tables = {node: projection for node, projection in projections(graph) if node.op_type == "Embed"}
+    experts = dict(mixtures(graph))
+    routed = [matrix for mixture in experts.values() for matrix in (mixture.up, mixture.down)]
+    matrices = [projection.matrix for projection in linears.values()] + routed
+    _check_conversion({matrix.format for matrix in matrices} - {"dense"}, options)
+
+    total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    covered = [projection.matrix for projection in linears.values() if _is_covered(projection, total)] + routed
+    if options.quantize == "fp8" and not target.triton_kernels:
+        # A table cannot be FP8, so a tied head would be a second copy: only worth it where FP8 is faster.
+        tied = {table.matrix.name for table in tables.values()}
+        covered = [matrix for matrix in covered if matrix.name not in tied]
     results: dict[str, Matrix] = {}
-    for node, projection in linears:
-        matrix = projection.matrix
-        if options.quantize and matrix.name not in kept and _is_covered(projection, total, options.quantize):
-            dense = matrix.widened(DTYPES[options.dtype])
-            matrix = rounded(dense, options.quantize, positive_scales=options.target == "tensorrt")
-        if matrix.format != "dense":
-            matrix = results[projection.matrix.name] = replace(matrix, round_input=_rounds_input(matrix, options))
-            reproject(node, replace(projection, matrix=matrix))
-    for node, table in tables:
+    if passages:
+        results = calibrated(graph, _sibling_sets(linears, experts, covered), passages, target.positive_scales)
+    elif options.quantize:
+        for matrix in covered:
+            if matrix.format not in (options.quantize, *BITS):
+                dense = matrix.widened(DTYPES[options.dtype])
+                results[matrix.name] = rounded(dense, options.quantize, target.positive_scales)
+    for matrix in matrices:
+        if (result := results.get(matrix.name, matrix)).format != "dense":
+            results[matrix.name] = replace(result, round_input=_rounds_input(result, options, target))
+
+    for node, projection in linears.items():
+        if projection.matrix.name in results:
+            reproject(node, replace(projection, matrix=results[projection.matrix.name]))
+    for node, mixture in experts.items():
+        if mixture.up.name in results:
+            remix(node, Mixture(results[mixture.up.name], results[mixture.down.name]))
+    for node, table in tables.items():
         head = results.get(table.matrix.name)
         if head and head.format in BITS and head.order is None:
             reproject(node, replace(table, matrix=replace(head, origins=table.matrix.origins)))
     prune(graph)
-    _explain_missing_kernel({matrix.format for matrix in results.values()}, options)
+    if any(matrix.format == "fp8" for matrix in results.values()):
+        _explain_missing_fp8(options, target)
 
 
-def _check_conversion(stored: set[str], wanted: str | None) -> None:
+def _check_conversion(stored: set[str], options: BuildOptions) -> None:
     """Rounding twice adds the errors up. Only int8 is fine enough to hold FP8 at no real cost."""
+    wanted, already = options.quantize, f"The checkpoint is already quantised to {' and '.join(sorted(stored))}"
     if stored and wanted and wanted not in stored and (stored, wanted) != ({"fp8"}, "int8"):
         raise LlmcError(
-            f"The checkpoint is already quantised to {' and '.join(sorted(stored))}, so --quantize {wanted} would "
-            "round it twice. Leave the option out, or start from the unquantised checkpoint."
+            f"{already}, so --quantize {wanted} would round it twice. "
+            "Leave the option out, or start from the unquantised checkpoint."
         )
+    if stored and options.calibrate:
+        raise LlmcError(f"{already}. Leave --calibrate out, or start from the unquantised checkpoint.")
 
 
-def _is_covered(projection: Projection, total: int, format: str) -> bool:
+def _is_covered(projection: Projection, total: int) -> bool:
     matrix = projection.matrix
-    if projection.role == "scores" or matrix.format in (format, *BITS):
-        return False
-    return projection.role != "vocabulary" or matrix.outputs * matrix.inputs >= LARGE_HEAD * total
+    is_small_head = projection.role == "vocabulary" and matrix.outputs * matrix.inputs < LARGE_HEAD * total
+    return projection.quantizable and not is_small_head
 
 
-def _rounds_input(matrix: Matrix, options: BuildOptions) -> bool:
+def _sibling_sets(
+    linears: dict[ir.Node, Projection], experts: dict[ir.Node, Mixture], covered: list[Matrix]
+) -> list[Siblings]:
+    """Linears that read one input are packed into one product later, which takes one format."""
+    by_input: dict[ir.Value, Siblings] = {}
+    for node, projection in linears.items():
+        if projection.matrix in covered:
+            x, weight, *_ = inputs(node)
+            by_input.setdefault(x, Siblings(node, {}, {})).readers[weight] = projection.matrix
+    sets = list(by_input.values())
+    for node, mixture in experts.items():
+        _, _, up, down = inputs(node)
+        sets.append(Siblings(node, {up: mixture.up}, {down: mixture.down}))
+    return sets
+
+
+def _rounds_input(matrix: Matrix, options: BuildOptions, target: Target) -> bool:
     """`--quantize` takes the fastest path. A checkpoint's own FP8 activations are followed in 16 bits only."""
     if matrix.format != "fp8":
-        return bool(options.quantize) and options.target == "cpu"
-    return _has_fp8_products(options) and options.dtype != "float32" and (bool(options.quantize) or matrix.round_input)
+        return bool(options.quantize) and target.rounds_integer_inputs
+    wanted = bool(options.quantize) or matrix.round_input
+    return wanted and options.dtype != "float32" and _has_fp8_products(options, target)
 
 
-def _has_fp8_products(options: BuildOptions) -> bool:
-    return options.target in _FP8_TARGETS and (options.capability or 89) >= 89
+def _has_fp8_products(options: BuildOptions, target: Target) -> bool:
+    return target.triton_kernels and (options.capability or 89) >= 89
 
 
-def _explain_missing_kernel(formats: set[str], options: BuildOptions) -> None:
-    if "fp8" not in formats or _has_fp8_products(options) or options.target == "tensorrt":  # which speaks for itself
-        return
-    if options.target == "cuda":
+def _explain_missing_fp8(options: BuildOptions, target: Target) -> None:
+    if target.slow_fp8:
+        warn(
+            f"The {target.name} target has no FP8 product. The weights stay FP8 and are widened to {options.dtype} "
+            "at every step, which is slow. For speed build with --quantize int8."
+        )
+    # A target that compiles its products when it builds says itself what it cannot do.
+    elif target.triton_kernels and target.rewires_at_load and not _has_fp8_products(options, target):
         warn(
             f"{options.gpu_arch} has no FP8 tensor cores, which start at sm_89. The weights stay FP8 and are widened "
             f"to {options.dtype} for each product, so decoding gains and prefill does not."
-        )
-    else:
-        warn(
-            f"The {options.target} target has no FP8 product. The weights stay FP8 and are widened to {options.dtype} "
-            "at every step, which is slow. For speed build with --quantize int8."
         )

@@ -59,8 +59,12 @@ def test_onnx_runtime_adds_only_the_rounding_of_inputs(format, tmp_path):
 @pytest.mark.parametrize("model", CONFIGS)
 def test_every_architecture_and_head_takes_int8(model, tiny, built):
     folder = built(tiny(model), quantize="int8")
-    manifest = read_manifest(folder)
-    assert formats(folder).count("dense") == ("classify" in manifest.heads)
+    nodes = [node for node in load_graph(folder) if "format" in node.attributes]
+    dense = [node.name for node in nodes if node.attributes["format"].value == "dense" and node.op_type != "Embed"]
+    assert all(re.match(r"[^/]*(score|_head|classifier|pooler|head\.dense|\.gate/|router)", name) for name in dense)
+    assert set(formats(folder, "Experts")) <= {"int8"}
+    assert sum("gate/" in name or "router" in name for name in dense) == len(formats(folder, "Experts"))
+    assert formats(folder, "Embed")[1:] in ([], ["dense"], ["dense", "dense"])  # positions and token types
     with llmc.load(folder) as engine, llmc.load(built(tiny(model))) as dense:
         expected = dense.hidden(PROMPT)
         assert 0 < np.linalg.norm(engine.hidden(PROMPT) - expected) < 0.08 * np.linalg.norm(expected)
@@ -89,7 +93,7 @@ def test_a_large_head_is_quantised_and_shared_with_its_table(changes, target, fo
     ("target", "format", "gpu_arch", "rounds", "warning"),
     [
         ("cpu", "int4", None, True, None),
-        ("cpu", "fp8", None, False, "cpu target has no FP8 product.*--quantize int8"),
+        ("ort-cpu", "fp8", None, False, "cpu target has no FP8 product.*--quantize int8"),
         ("cuda", "int8", None, False, None),
         ("cuda", "fp8", "sm_90", True, None),
         ("cuda", "fp8", "sm_80", False, "sm_80 has no FP8 tensor cores.*widened to bfloat16"),
