@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from llmc.base.errors import LlmcError
 from llmc.text.grammar import Grammars, Matcher
 from llmc.text.grammar_source import grammar_source
-from llmc.text.options import TextOptions
+from llmc.text.options import TextOptions, refusal
 from llmc.text.prompts import Prompt, PromptReader
 from llmc.text.response_parser import ResponseParser
 from llmc.text.stream import TextStream
@@ -136,9 +136,10 @@ class Answers:
         tokenizer = reader.need_tokenizer(f"`{name}`")
         form = self._style.form if self._style else None
         if self._tools and form is None:
-            raise LlmcError(
-                "`tools` cannot be `strict`, nor limited to one call, where this model may also answer in text: "
-                'it does not write its calls as JSON. Set `tool_choice` to "required".'
+            raise refusal(
+                "tools",
+                "cannot be `strict`, nor limited to one call, where this model may also answer in text: "
+                'it does not write its calls as JSON. Set `tool_choice` to "required".',
             )
         source = grammar_source(tokenizer, options, self._tools, form, self._reasoning_end())
         known = frozenset(int(token) for token in ends if token < reader.manifest.vocab_size)

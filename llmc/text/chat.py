@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from llmc.base.errors import LlmcError, brief, some
-from llmc.text.options import PLAIN, TextOptions
+from llmc.text.options import PLAIN, TextOptions, refusal
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -54,7 +54,7 @@ class ChatTemplates:
         _mark_end(chat[-1])
         text, found, rest = self._run(name, chat, variables).rpartition(_MARK)
         if not found:
-            raise LlmcError("`continue_final_message` is set, but the chat template leaves that message out.")
+            raise refusal("continue_final_message", "is set, but the chat template leaves that message out.")
         return text if rest.startswith(" ") else text.rstrip()  # the template trims a message's end
 
     def _choose(self, asked: object, has_tools: bool) -> str:
@@ -65,9 +65,10 @@ class ChatTemplates:
             )
         name = asked or ("tool_use" if has_tools and "tool_use" in self.sources else "default")
         if not isinstance(name, str) or name not in self.sources:
-            raise LlmcError(
-                f"`chat_template_kwargs` must give as `chat_template` one of the model's chat templates "
-                f"({some(sorted(self.sources))}). It has none named {brief(name)}."
+            raise refusal(
+                "chat_template_kwargs",
+                f"must give as `chat_template` one of the model's chat templates "
+                f"({some(sorted(self.sources))}). It has none named {brief(name)}.",
             )
         return name
 
@@ -169,4 +170,4 @@ def _mark_end(message: Message) -> None:
     elif content and _has_parts(message):
         content[-1]["text"] += _MARK + " "
     else:
-        raise LlmcError("`continue_final_message` is set, but the last message has no text to continue.")
+        raise refusal("continue_final_message", "is set, but the last message has no text to continue.")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from llmc.base.errors import LlmcError
 from llmc.base.extras import require
+from llmc.text.options import refusal
 from llmc.text.tokenizer import Tokenizer
 from llmc.text.vocabulary import library_errors
 from llmc.weights.recipes import Array
@@ -53,9 +53,9 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise LlmcError(f"`{self._name}` cannot be enforced: {_reason(self._matcher.get_error())}")
+            raise refusal(self._name, f"cannot be enforced: {_reason(self._matcher.get_error())}")
         if self._matcher.is_stopped() and not self._matcher.is_accepting():
-            raise LlmcError(f"`{self._name}` cannot be enforced: no token of this model can continue the answer.")
+            raise refusal(self._name, "cannot be enforced: no token of this model can continue the answer.")
 
 
 class Grammars:
@@ -74,7 +74,7 @@ class Grammars:
     def _compile(self, source: str, ends: frozenset[int], name: str) -> Matcher:
         library = require("llguidance", "serve", f"`{name}`")
         if not ends:
-            raise LlmcError(f"`{name}` needs a token to end with, and this model has no EOS. Give `stop_token_ids`.")
+            raise refusal(name, "needs a token to end with, and this model has no EOS. Give `stop_token_ids`.")
         with self._lock:  # so that a burst of first requests indexes the vocabulary once
             tokens = self._tokens(ends)
         with library_errors(f"`{name}` cannot be enforced"):

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from llmc.base.errors import LlmcError, brief
+from llmc.base.errors import brief
 from llmc.base.files import parse_json
-from llmc.text.options import TextOptions, Tool
+from llmc.text.options import TextOptions, Tool, refusal
 from llmc.text.styles import CallForm
 from llmc.text.tokenizer import Tokenizer
 
@@ -94,7 +94,7 @@ def _answer_grammar(options: TextOptions) -> dict[str, Any]:
         given = options.json_schema
         schema = parse_json(given, "`json_schema`") if isinstance(given, str) else given
         if not isinstance(schema, dict):
-            raise LlmcError(f"`json_schema` must be a JSON object, not {brief(schema)}.")
+            raise refusal("json_schema", f"must be a JSON object, not {brief(schema)}.")
         return _schema_grammar(schema)
     if options.regex is not None:
         pattern = regex_to_lark(options.regex, "dw")
@@ -105,7 +105,7 @@ def _answer_grammar(options: TextOptions) -> dict[str, Any]:
     try:
         return {"lark_grammar": gbnf_to_lark.any_to_lark(str(options.grammar))}
     except Exception as error:  # the converter has no error type of its own
-        raise LlmcError(f"`grammar` is neither Lark nor GBNF: {str(error)[:200]}") from None
+        raise refusal("grammar", f"is neither Lark nor GBNF: {str(error)[:200]}") from None
 
 
 def _schema_grammar(schema: dict[str, Any]) -> dict[str, Any]:

@@ -46,17 +46,17 @@ class TextOptions:
     def __post_init__(self) -> None:
         for name in ("parallel_tool_calls", "continue_final_message", "parse_response"):
             if not isinstance(getattr(self, name), bool | np.bool_):
-                raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(self, name))}.")
+                raise refusal(name, f"must be true or false, not {brief(getattr(self, name))}.")
         for name, (kind, description) in _KINDS.items():
             _check_data(name, getattr(self, name), kind, description)
         if self.choices is not None and not (self.choices and all(isinstance(c, str) for c in self.choices)):
-            raise LlmcError(f"`choices` must list one or more strings, not {brief(self.choices)}.")
-        given = [f"`{name}`" for name in CONSTRAINTS if getattr(self, name) is not None]
+            raise refusal("choices", f"must list one or more strings, not {brief(self.choices)}.")
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
-            raise LlmcError(f"{' and '.join(given)} cannot both hold. Give one of them.")
+            raise refusal(given[0], f"and `{given[1]}` cannot both hold. Give one of them.")
         for name in ("messages", "tools", "continue_final_message"):
             if name in (self.chat_template_kwargs or ()):
-                raise LlmcError(f"`chat_template_kwargs` cannot set `{name}`, which is a parameter of its own.")
+                raise refusal("chat_template_kwargs", f"cannot set `{name}`, which is a parameter of its own.")
         self.callable_tools()
 
     @property
@@ -72,36 +72,40 @@ class TextOptions:
         """The tools that `tool_choice` leaves to the model."""
         tools = [_read_tool(index, tool) for index, tool in enumerate(self.tools or ())]
         if len(tools) > MAX_TOOLS:
-            raise LlmcError(f"`tools` lists {len(tools)} tools, over the limit of {MAX_TOOLS}.")
+            raise refusal("tools", f"lists {len(tools)} tools, over the limit of {MAX_TOOLS}.")
         if len({tool.name for tool in tools}) < len(tools):
-            raise LlmcError("`tools` lists two tools of the same name.")
+            raise refusal("tools", "lists two tools of the same name.")
         choice = self.tool_choice
         if not isinstance(choice, str | Mapping):
-            raise LlmcError(f'`tool_choice` must be "auto", "none", "required" or a tool, not {brief(choice)}.')
+            raise refusal("tool_choice", f'must be "auto", "none", "required" or a tool, not {brief(choice)}.')
         if choice in ("auto", "none"):
             return tools if choice == "auto" else []
         if not tools:
-            raise LlmcError(f"`tool_choice` is {brief(choice)}, but there are no `tools`.")
+            raise refusal("tool_choice", f"is {brief(choice)}, but there are no `tools`.")
         if choice == "required":
             return tools
         name = choice if isinstance(choice, str) else _function(choice).get("name")
         if named := [tool for tool in tools if tool.name == name]:
             return named
-        raise LlmcError(f'`tool_choice` must be "auto", "none", "required" or one of `tools`, not {brief(choice)}.')
+        raise refusal("tool_choice", f'must be "auto", "none", "required" or one of `tools`, not {brief(choice)}.')
+
+
+def refusal(parameter: str, fault: str) -> LlmcError:
+    return LlmcError(f"`{parameter}` {fault}", parameter=parameter)
 
 
 def _check_data(name: str, value: object, kind: Any, description: str) -> None:
     if value is None:
         return
     if not isinstance(value, kind):
-        raise LlmcError(f"`{name}` must be {description}, not {brief(value)}.")
+        raise refusal(name, f"must be {description}, not {brief(value)}.")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
-        raise LlmcError(f"`{name}` may hold only what JSON can: {error}.") from None
+        raise refusal(name, f"may hold only what JSON can: {error}.") from None
     if len(text) > MAX_OPTION_CHARACTERS:
-        raise LlmcError(f"`{name}` has {len(text):,} characters, over the limit of {MAX_OPTION_CHARACTERS:,}.")
+        raise refusal(name, f"has {len(text):,} characters, over the limit of {MAX_OPTION_CHARACTERS:,}.")
 
 
 def _function(tool: object) -> Mapping[str, Any]:
@@ -114,7 +118,7 @@ def _read_tool(index: int, tool: object) -> Tool:
     function = _function(tool)
     name, parameters = function.get("name"), function.get("parameters")
     if not name or not isinstance(name, str) or not isinstance(parameters, dict | None):
-        raise LlmcError(f"`tools` must list tools like {_TOOL_EXAMPLE}, but tool {index} is {brief(tool)}.")
+        raise refusal("tools", f"must list tools like {_TOOL_EXAMPLE}, but tool {index} is {brief(tool)}.")
     return Tool(name, parameters, function.get("strict") is True)
 
 

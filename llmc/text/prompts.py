@@ -14,7 +14,7 @@ from llmc.format.embedding import TextRules
 from llmc.format.manifest import Manifest
 from llmc.text.chat import MAX_CHARACTERS, Message
 from llmc.text.excerpts import character_limit, cut_pair, excerpt
-from llmc.text.options import PLAIN, TextOptions
+from llmc.text.options import PLAIN, TextOptions, refusal
 from llmc.text.rules import as_chat, chat_ending, instruction_length, instruction_of, lowered
 from llmc.text.tokenizer import Tokenizer, check_text, load_tokenizer
 from llmc.weights.recipes import Array
@@ -151,7 +151,7 @@ class PromptReader:
         if reading.head == "generate" and not is_chat:
             for name in ("tools", "chat_template_kwargs", "continue_final_message"):
                 if getattr(reading.options, name):
-                    raise LlmcError(f"`{name}` needs a chat, but the prompt is not a list of messages.")
+                    raise refusal(name, "needs a chat, but the prompt is not a list of messages.")
         if not (is_chat or isinstance(given, str) or (is_pair and reading.head != "generate")):
             return self._from_array(given)
         tokenizer, rules, context = self.need_tokenizer("text"), reading.rules, self.manifest.max_seq_len

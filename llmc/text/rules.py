@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from llmc.base.errors import LlmcError, brief, some
+from llmc.base.errors import brief, some
 from llmc.format.embedding import TextRules
 from llmc.text.chat import Message
-from llmc.text.options import TextOptions
+from llmc.text.options import TextOptions, refusal
 from llmc.text.tokenizer import Tokenizer
 
 
@@ -14,7 +14,7 @@ def instruction_of(rules: TextRules, name: object) -> str:
     known = {"query": "", "document": "", **rules.prompts}
     name = rules.default_prompt if name is None else name
     if name is not None and not (isinstance(name, str) and name in known):
-        raise LlmcError(f"`prompt_name` must be one of {some(sorted(known), 12)}, not {brief(name)}.")
+        raise refusal("prompt_name", f"must be one of {some(sorted(known), 12)}, not {brief(name)}.")
     return known[name] if isinstance(name, str) else ""
 
 

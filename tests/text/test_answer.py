@@ -154,5 +154,6 @@ def test_reasoning_is_taken_out_only_on_request(tmp_path, parses, expected):
     ],
 )
 def test_refusals_name_the_parameter(reader, keywords, cause):
-    with pytest.raises(LlmcError, match=cause):
+    with pytest.raises(LlmcError, match=cause) as caught:
         answers_of(reader, **keywords)
+    assert caught.value.parameter in keywords

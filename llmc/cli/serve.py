@@ -1,0 +1,57 @@
+"""`llmc serve`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llmc.base.extras import require
+from llmc.cli.options import PATH, load_options
+from llmc.cli.output import note
+from llmc.format.options import LoadOptions
+
+
+@click.command()
+@click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=PATH)
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option("--name", "names", multiple=True, help="The model's name; once for each DIR.  [default: the folder's]")
+@click.option("--api-key", envvar="LLMC_API_KEY", show_envvar=True, help="Every route but /health then needs it.")
+@click.option("--adapter", "adapters", metavar="NAME=PATH", multiple=True, help="Serve a PEFT adapter as a model.")
+@click.option("--max-waiting", type=int, default=4096, help="Sequences that may wait; more are answered 429.")
+@click.option("--max-body-bytes", type=click.IntRange(1), default=16 << 20, help="Larger bodies are answered 413.")
+@click.option("--shutdown-seconds", type=click.IntRange(1), default=300, help="How long SIGTERM waits for requests.")
+@load_options
+def serve(
+    folders: tuple[Path, ...],
+    names: tuple[str, ...],
+    adapters: tuple[str, ...],
+    max_waiting: int,
+    load: LoadOptions,
+    **options: Any,
+) -> None:
+    """Serve engines over the OpenAI protocol."""
+    if names and len(names) != len(folders):
+        raise click.UsageError(f"Give --name once for each of the {len(folders)} folders, or not at all.")
+    if options["api_key"] is not None:
+        options["api_key"] = options["api_key"].strip()  # a key from a file ends in a newline
+        if not options["api_key"]:
+            raise click.UsageError("--api-key is empty. Give a key, or leave the option out.")
+    for module in "fastapi", "uvicorn", "prometheus_client":
+        require(module, "serve", "`llmc serve`")
+    from llmc.serving.openai import server
+
+    named = list(zip(names or [folder.resolve().name for folder in folders], folders, strict=True))
+    server.serve(
+        named,
+        [*map(_named_adapter, adapters)],
+        replace(load, max_waiting=max_waiting),
+        server.ServerOptions(**options),
+        lambda url: note(f"Listening on {url}"),
+    )
+
+
+def _named_adapter(given: str) -> tuple[str, Path]:
+    name, has_name, path = given.partition("=")
+    return (name, Path(path).expanduser()) if has_name else (Path(given).resolve().name, Path(given))

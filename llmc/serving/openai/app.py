@@ -1,0 +1,67 @@
+"""The application: every route, behind the guard."""
+
+from collections.abc import Mapping
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from llmc.base.version import VERSION
+from llmc.runtime.runtime import Runtime
+from llmc.serving.openai import chat, completions, readouts, responses, tokens
+from llmc.serving.openai.calls import ThisCall
+from llmc.serving.openai.errors import ApiError, handle_error, json_response
+from llmc.serving.openai.guard import OPEN_PATH, Guard
+from llmc.serving.openai.metrics import Metrics
+from llmc.serving.openai.models import Catalogue
+from llmc.serving.openai.submission import Doorbell
+
+_router = APIRouter()
+
+
+def create_app(engines: Mapping[str, Runtime], api_key: str | None, max_body_bytes: int) -> ASGIApp:
+    """Serves each engine under its name, and its loaded adapters under theirs."""
+    app = FastAPI(
+        title="llmc",
+        version=VERSION,
+        openapi_url=None,  # with it go the pages that load scripts from other hosts
+        redirect_slashes=False,
+        responses={"default": {"description": 'An error, as {"error": {"message", "type", "param", "code"}}'}},
+        exception_handlers=dict.fromkeys((ApiError, RequestValidationError, HTTPException, Exception), handle_error),
+    )
+    for router in chat.router, completions.router, responses.router, readouts.router, tokens.router, _router:
+        app.include_router(router)
+    app.state.metrics = metrics = Metrics(engines)
+    app.state.models, app.state.doorbell = Catalogue(engines, metrics), Doorbell()
+    return Guard(app, api_key, max_body_bytes, metrics.record_request)
+
+
+@_router.get("/v1/models")
+async def list_models(call: ThisCall) -> Response:
+    return json_response({"object": "list", "data": [*map(call.models.card, call.models.by_name.values())]})
+
+
+@_router.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, call: ThisCall) -> Response:
+    return json_response(call.models.card(call.models.find(name)))
+
+
+@_router.get(OPEN_PATH)
+async def health(call: ThisCall) -> Response:
+    """It needs no key, so it does not say why an engine failed."""
+    if any(model.runtime.failure is not None for model in call.models.by_name.values()):
+        raise ApiError(503, "An engine has failed. Restart the server.", code="engine_failed")
+    return json_response({"status": "ok"})
+
+
+@_router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics_page(http: Request) -> Response:
+    return Response(http.app.state.metrics.page(), media_type=CONTENT_TYPE_LATEST)
+
+
+@_router.get("/openapi.json", include_in_schema=False)
+def schema(http: Request) -> Response:
+    return json_response(http.app.openapi() | {"servers": [{"url": str(http.base_url).rstrip("/")}]})

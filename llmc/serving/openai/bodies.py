@@ -1,0 +1,191 @@
+"""The bodies of requests. They check types; the runtime checks ranges. What is not listed here is refused."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_INPUTS = 2048  # prompts, documents or samples of one request
+
+Json = dict[str, Any]
+# Without `fail_fast`, a list in another of a parameter's forms would get an error for each item.
+Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+_BATCH = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+Prompts = str | Ids | Annotated[list[str], _BATCH] | Annotated[list[Ids], _BATCH]
+TextPair = Annotated[list[str], Field(min_length=2, max_length=2)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Body(Strict):
+    model: str | None = None
+    user: str | None = None
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # it only pads events
+
+
+class SchemaFormat(Strict):
+    name: str = ""
+    description: str = ""
+    json_schema: Json = Field(alias="schema")
+    strict: bool = True  # a schema is enforced either way
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+
+class Sampling(Strict):
+    """The keywords of `generate` that have the same name and meaning here."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    truncate: bool | None = None
+    json_schema: Json | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choices: list[str] | None = None
+
+
+class GenerationBody(Body, Sampling):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
+    # These change no answer.
+    metadata: Json = {}
+    store: bool = False
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: Json | None = None
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+    max_tokens: int | None = None
+    n: int = 1
+    logprobs: int | None = None
+    echo: bool = False
+    response_format: ResponseFormat | None = None
+    best_of: int | None = None
+    suffix: Literal[""] = ""
+
+
+class Message(Strict):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Any] | Json | None = None
+    tool_calls: list[Json] | None = None
+
+
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+
+
+class Templating(Strict):
+    tools: list[Json] = []
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+
+class ChatBody(GenerationBody, Templating):
+    messages: Messages
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    n: int = 1
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
+    reasoning_effort: str | None = None
+    modalities: list[Literal["text"]] = []
+    prediction: Json | None = None  # a hint for speed
+
+
+class TextFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = ""
+    description: str = ""
+    json_schema: Json | None = Field(None, alias="schema")
+    strict: bool = True
+
+
+class TextSettings(Strict):
+    format: TextFormat = TextFormat(type="text", schema=None)
+
+
+class ReasoningSettings(Strict):
+    effort: str | None = None
+
+
+class ResponseBody(GenerationBody, Templating):
+    input: str | Annotated[list[Json], Field(min_length=1, fail_fast=True)]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    text: TextSettings = TextSettings()
+    reasoning: ReasoningSettings = ReasoningSettings()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    background: Literal[False] = False
+    include: list[Literal["reasoning.encrypted_content"]] = []  # reasoning is given in the clear
+
+
+class EmbeddingBody(Body):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    normalize: bool = True
+    truncate: bool = False
+
+
+class ClassifyBody(Body):
+    input: Prompts | Annotated[list[TextPair], _BATCH]
+    truncate: bool = False
+
+
+class Document(Strict):
+    text: str
+
+
+class RerankBody(Body):
+    query: str
+    documents: Annotated[list[str | Document], _BATCH]
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    truncate: bool = False
+
+
+class TokenizeBody(Body, Templating):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    tokens: Annotated[list[int], Field(max_length=1 << 20, fail_fast=True)]

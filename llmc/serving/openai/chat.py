@@ -1,0 +1,84 @@
+"""/v1/chat/completions."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from llmc.runtime.completion import Completion
+from llmc.runtime.requests import GenerateRequest
+from llmc.runtime.sampling import SamplingParams
+from llmc.serving.openai.bodies import ChatBody, Json
+from llmc.serving.openai.calls import ThisCall
+from llmc.serving.openai.errors import ApiError
+from llmc.serving.openai.keywords import chat_of, format_schema, sampling_keywords, template_keywords
+from llmc.serving.openai.logprobs import chat_logprobs
+from llmc.serving.openai.replies import Reply
+from llmc.serving.openai.submission import Submission
+
+router = APIRouter()
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(body: ChatBody, call: ThisCall) -> Response:
+    model = call.models.find(body.model, "generate")
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, "`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+
+    def requests() -> list[GenerateRequest]:
+        keywords = sampling_keywords(
+            model,
+            body,
+            max_tokens=getattr(body, limit),
+            n=body.n,
+            logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+            json_schema=format_schema(body.response_format),
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            parse_response=True,
+            **template_keywords(model, body, body.reasoning_effort, "reasoning_effort"),
+        )
+        return [GenerateRequest(chat_of(body.messages), SamplingParams.read(keywords), stream=True)]
+
+    names = {"max_tokens": limit, "logprobs": "top_logprobs"}
+    names |= {"json_schema": "response_format"} if body.response_format else {}
+    submission = await call.submit(model, requests, "messages", names, body.stream)
+    return await _ChatReply(submission, body).response()
+
+
+class _ChatReply(Reply):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, submission: Submission, body: ChatBody) -> None:
+        super().__init__(submission, body, body.n)
+        self._top = (body.top_logprobs or 0) if body.logprobs else None
+        self._calls: Counter[int] = Counter()
+
+    def opening(self) -> Iterable[Json]:
+        start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self.chunk([{"index": number, **start}]) for number in range(self.samples)]
+
+    def choice(self, number: int, part: Completion, is_chunk: bool) -> Json | None:
+        message: Json = {"content": part.text} if part.text else {}
+        if part.reasoning:  # clients differ in the name that they read
+            message |= {"reasoning": part.reasoning, "reasoning_content": part.reasoning}
+        if part.tool_calls:
+            message["tool_calls"] = [self._call(number, call, is_chunk) for call in part.tool_calls]
+        logprobs = None
+        if self._top is not None:
+            logprobs = chat_logprobs(self.submission.model.tokenizer(), part.token_ids, part.logprobs or [], self._top)
+        reason = "tool_calls" if part.finish_reason == "stop" and self._calls[number] else part.finish_reason
+        choice = {"index": number, "logprobs": logprobs, "finish_reason": reason}
+        if is_chunk:
+            return choice | {"delta": message} if message or logprobs or reason else None
+        empty = {"role": "assistant", "content": None if part.tool_calls else "", "refusal": None}
+        return choice | {"message": empty | message}
+
+    def _call(self, number: int, call: Json, is_chunk: bool) -> Json:
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        place = {"index": self._calls[number]} if is_chunk else {}
+        self._calls[number] += 1
+        return place | call | {"function": function}

@@ -1,0 +1,81 @@
+"""Errors in the protocol's shape."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from llmc.base.errors import LlmcError, QueueFull
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, parameter: str | None = None, code: str | None = None):
+        super().__init__(message)
+        self.status, self.parameter, self.code = status, parameter, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
+
+    def response(self) -> Response:
+        retry = {"Retry-After": "1"}
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(self.status)
+        return json_response(self.body, self.status, headers)
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """As ASCII, since a body may quote a lone surrogate from the request."""
+    return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")
+
+
+@contextmanager
+def refusing(parameter: str, names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """The block's errors are the client's: about `parameter`, unless they name another.
+
+    `names` has the protocol's names for the runtime's.
+    """
+    try:
+        yield
+    except QueueFull as error:
+        raise ApiError(429, str(error), code="queue_full") from None
+    except LlmcError as error:
+        name = error.parameter or parameter
+        own = (names or {}).get(name, name)
+        raise ApiError(400, str(error).replace(f"`{name}`", f"`{own}`"), own) from None
+
+
+def api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestValidationError):
+        return _invalid(error)
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+
+async def handle_error(request: object, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return json_response(ApiError(error.status_code, f"{error.detail}.").body, error.status_code, error.headers)
+    return api_error(error).response()
+
+
+def _invalid(error: RequestValidationError) -> ApiError:
+    first, *others = error.errors()
+    if first["type"] == "json_invalid":
+        return ApiError(400, f"The body is not valid JSON: {first['ctx']['error']}.")
+    if len(first["loc"]) < 2:
+        return ApiError(400, "The body must be a JSON object, sent with `Content-Type: application/json`.")
+    name = str(first["loc"][1])[:100]
+    # Of the forms that a parameter may take, the one that came closest says most.
+    fault = max([first, *(other for other in others if other["loc"][1:2] == (name,))], key=lambda e: len(e["loc"]))
+    steps = [str(step)[:100] for step in fault["loc"][1:] if isinstance(step, int) or str(step).isidentifier()]
+    place = ".".join(step for step in steps if step not in ("str", "int") and step.lower() == step) or name
+    if fault["type"] == "extra_forbidden":
+        return ApiError(400, f"`{place}` is not supported.", name, "unsupported_parameter")
+    return ApiError(400, f"`{place}`: {fault['msg']}.", name)

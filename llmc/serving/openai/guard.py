@@ -1,0 +1,77 @@
+"""What every request passes before its route: the key, the limit on its body, and a watch on its connection."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llmc.serving.openai.errors import ApiError
+
+OPEN_PATH = "/health"
+_CLIENT_LEFT = 499  # as nginx logs it
+
+
+class Guard:
+    """A route is cancelled as soon as its client leaves. However it ends, `request.state.cleanup` is then closed."""
+
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, max_body_bytes: int, record: Callable[[str, int, float], None]
+    ) -> None:
+        """`record` is told the route, the status and the seconds of each request."""
+        self._app, self._max_body_bytes, self._record = app, max_body_bytes, record
+        self._key = api_key.encode() if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.monotonic(), _CLIENT_LEFT
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            self._check_key(scope)
+            if (body := await self._read_body(scope, receive)) is not None:
+                await self._run(scope, body, receive, noting)
+        except ApiError as error:
+            await error.response()(scope, receive, noting)
+        finally:
+            self._record(getattr(scope.get("route"), "path", "none"), status, time.monotonic() - start)
+
+    def _check_key(self, scope: Scope) -> None:
+        if self._key is None or scope["path"] == OPEN_PATH:
+            return
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
+            raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
+        """None if the client left."""
+        stated, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
+        more = True
+        while max(stated, len(body)) <= self._max_body_bytes:
+            if not more:
+                return bytes(body)
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+        raise ApiError(413, f"The body is over the limit of {self._max_body_bytes:,} bytes (--max-body-bytes).")
+
+    async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": body})
+        with ExitStack() as cleanup:
+            scope.setdefault("state", {})["cleanup"] = cleanup
+            route = asyncio.ensure_future(self._app(scope, unread.get, send))
+            left = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+            cleanup.callback(route.cancel)
+            cleanup.callback(left.cancel)
+            await asyncio.wait([route, left], return_when=asyncio.FIRST_COMPLETED)
+            if route.done():
+                route.result()

@@ -1,0 +1,106 @@
+"""The routes that read a prompt once: embeddings, classification and reranking."""
+
+import asyncio
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from llmc.runtime.requests import ReadRequest, rerank_pairs
+from llmc.serving.openai.bodies import ClassifyBody, EmbeddingBody, Json, RerankBody
+from llmc.serving.openai.calls import Call, ThisCall
+from llmc.serving.openai.errors import json_response, refusing
+from llmc.serving.openai.models import ServedModel
+from llmc.serving.openai.replies import new_id
+from llmc.text.prompts import as_list
+from llmc.weights.recipes import Array
+
+router = APIRouter()
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(body: EmbeddingBody, call: ThisCall) -> Response:
+    model = call.models.find(body.model, "embed")
+    request = ReadRequest(
+        "embed", None, body.truncate, model.adapter, body.prompt_name, body.dimensions, body.normalize
+    )
+
+    def encoded(vector: Array) -> Any:
+        if body.encoding_format == "float":
+            return vector.tolist()
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+    def shape(vectors: list[Array]) -> Json:
+        data = [{"object": "embedding", "index": i, "embedding": encoded(row)} for i, row in enumerate(vectors)]
+        return {"object": "list", "data": data}
+
+    return await _read(call, model, request, as_list(body.input), "input", shape)
+
+
+@router.post("/classify")
+async def classify(body: ClassifyBody, call: ThisCall) -> Response:
+    model = call.models.find(body.model, "classify")
+    classifier = model.runtime.manifest.classifier
+    assert classifier is not None
+    items = as_list(body.input)
+    prompts = [tuple(item) if isinstance(item, list) and isinstance(item[0], str) else item for item in items]
+
+    def described(index: int, scores: Array) -> Json:
+        return {
+            "index": index,
+            "label": classifier.labels[int(scores.argmax())],
+            "scores": scores.tolist(),
+            "probs": classifier.probabilities(scores.tolist()),
+            "num_classes": len(scores),
+        }
+
+    def shape(rows: list[Array]) -> Json:
+        return {"object": "list", "labels": classifier.labels, "data": [described(*row) for row in enumerate(rows)]}
+
+    request = ReadRequest("classify", None, body.truncate, model.adapter)
+    return await _read(call, model, request, prompts, "input", shape)
+
+
+@router.post("/v1/rerank")
+@router.post("/v2/rerank")
+async def rerank(body: RerankBody, call: ThisCall) -> Response:
+    model = call.models.find(body.model, "classify")
+    classifier = model.runtime.manifest.classifier
+    assert classifier is not None
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    with refusing("model"):
+        pairs = rerank_pairs(model.runtime.manifest, body.query, texts)
+
+    def shape(rows: list[Array]) -> Json:
+        results = []
+        for index in sorted(range(len(rows)), key=lambda index: -rows[index][0])[: body.top_n]:
+            (relevance,) = classifier.probabilities(rows[index].tolist())
+            document = {"document": {"text": texts[index]}} if body.return_documents else {}
+            results.append({"index": index, "relevance_score": relevance, **document})
+        return {"id": new_id("rerank-"), "results": results}
+
+    request = ReadRequest("classify", None, body.truncate, model.adapter)
+    return await _read(call, model, request, pairs, "documents", shape)
+
+
+async def _read(
+    call: Call,
+    model: ServedModel,
+    request: ReadRequest,
+    given: Sequence[Any],
+    parameter: str,
+    shape: Callable[[list[Array]], Json],
+) -> Response:
+    """Run `request` on each prompt. `shape` makes the route's own part of the response from the results."""
+
+    def requests() -> list[ReadRequest]:
+        prompts = model.runtime.prompts.read_many(given, request.head, request.truncate, request.prompt_name)
+        return [replace(request, prompt=prompt) for prompt in prompts]
+
+    submission = await call.submit(model, requests, parameter)
+    rows = await submission.results()
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), submission.prompt_tokens)
+    return await asyncio.to_thread(lambda: json_response(shape(rows) | {"model": model.name, "usage": usage}))

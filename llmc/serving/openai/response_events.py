@@ -1,0 +1,131 @@
+"""An answer as the items and events of the Responses API."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from llmc.runtime.completion import Completion
+from llmc.serving.openai.bodies import Json, ResponseBody
+from llmc.serving.openai.errors import ApiError
+from llmc.serving.openai.replies import Reply, new_id
+from llmc.serving.openai.submission import Submission
+
+# For each kind of text: the prefix of its item's id, the item, and what its part and its events also hold.
+_TEXTS: dict[str, tuple[str, Json, Json, Json]] = {
+    "reasoning_text": ("rs_", {"type": "reasoning", "summary": []}, {}, {}),
+    "output_text": ("msg_", {"type": "message", "role": "assistant"}, {"annotations": []}, {"logprobs": []}),
+}
+
+
+class ResponseReply(Reply):
+    id_prefix, last_line = "resp_", ""
+
+    def __init__(self, submission: Submission, body: ResponseBody, settings: Json) -> None:
+        super().__init__(submission, body)
+        echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"
+        self._settings = settings | {name: getattr(body, name) for name in (*echoed, "truncation")}
+        self._settings["text"] = {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)}
+        self._items: list[Json] = []  # those that are done
+        self._item: Json = {}  # the one that is being written
+        self._kind = ""  # of its text
+        self._pieces: list[str] = []
+        self._reasoning_tokens = 0
+        self._status = "in_progress"
+        self._numbers = itertools.count()
+
+    def opening(self) -> Iterable[Json]:
+        return [{"type": f"response.{name}", "response": self._response()} for name in ("created", "in_progress")]
+
+    def events(self, number: int, delta: Completion) -> Iterable[Json]:
+        events = [*self._text("reasoning_text", delta.reasoning), *self._text("output_text", delta.text)]
+        for call in delta.tool_calls or ():
+            events += [*self._close("completed"), *self._call(call)]
+        if delta.finish_reason:
+            self._status = "completed" if delta.finish_reason == "stop" else "incomplete"
+            events += self._close(self._status)
+        return events
+
+    def count(self, delta: Completion) -> None:
+        super().count(delta)
+        if delta.reasoning:  # it comes first, so all tokens up to here belong to it
+            self._reasoning_tokens = self.new_tokens
+
+    def closing(self) -> Iterable[Json]:
+        return [{"type": f"response.{self._status}", "response": self._response()}]
+
+    def failed(self, error: ApiError) -> Json:
+        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return {"type": "response.failed", "response": self._response() | failure}
+
+    def whole(self, samples: Sequence[Completion]) -> Json:
+        self.events(0, samples[0])
+        return self._response()
+
+    def frame(self, event: Json) -> str:
+        return f"event: {event['type']}\n" + super().frame(event | {"sequence_number": next(self._numbers)})
+
+    def usage(self) -> Json:
+        prompt_tokens = self.submission.prompt_tokens
+        return {
+            "input_tokens": prompt_tokens,
+            "input_tokens_details": {"cached_tokens": self.submission.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.new_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": prompt_tokens + self.new_tokens,
+        }
+
+    def _response(self) -> Json:
+        return {
+            "id": self.head["id"],
+            "object": "response",
+            "created_at": self.head["created"],
+            "model": self.head["model"],
+            "status": self._status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
+            "output": list(self._items),
+            "usage": None if self._status == "in_progress" else self.usage(),
+            "store": False,
+            **self._settings,
+        }
+
+    def _text(self, kind: str, text: str | None) -> Iterator[Json]:
+        if not text:
+            return
+        prefix, item, part, more = _TEXTS[kind]
+        if kind != self._kind:
+            yield from self._close("completed")
+            self._kind = kind
+            yield self._begin({"id": new_id(prefix), **item, "content": []})
+            yield self._event("content_part.added", content_index=0, part={"type": kind, "text": "", **part})
+        self._pieces.append(text)
+        yield self._event(f"{kind}.delta", content_index=0, delta=text, **more)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if not self._kind:
+            return
+        _, _, part, more = _TEXTS[self._kind]
+        part = {"type": self._kind, "text": "".join(self._pieces), **part}
+        yield self._event(f"{self._kind}.done", content_index=0, text=part["text"], **more)
+        yield self._event("content_part.done", content_index=0, part=part)
+        yield self._end(status=status, content=[part])
+        self._kind, self._pieces = "", []
+
+    def _call(self, call: Json) -> Iterator[Json]:
+        name, arguments = call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call["id"], "name": name, "arguments": ""}
+        yield self._begin(item)
+        yield self._event("function_call_arguments.delta", delta=arguments)
+        yield self._event("function_call_arguments.done", name=name, arguments=arguments)
+        yield self._end(status="completed", arguments=arguments)
+
+    def _begin(self, item: Json) -> Json:
+        self._item = item | {"status": "in_progress"}
+        return {"type": "response.output_item.added", "output_index": len(self._items), "item": self._item}
+
+    def _end(self, **changes: object) -> Json:
+        self._items.append(self._item | changes)
+        return {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": self._items[-1]}
+
+    def _event(self, name: str, /, **fields: object) -> Json:
+        return {"type": f"response.{name}", "item_id": self._item["id"], "output_index": len(self._items), **fields}
