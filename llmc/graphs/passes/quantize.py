@@ -27,7 +27,7 @@ def quantize(graph: ir.Graph, options: BuildOptions, passages: list[list[int]] |
     experts = dict(mixtures(graph))
     routed = [matrix for mixture in experts.values() for matrix in (mixture.up, mixture.down)]
     matrices = [projection.matrix for projection in linears.values()] + routed
-    _check_conversion({matrix.format for matrix in matrices} - {"dense"}, options)
+    _check_conversion({matrix.format for matrix in matrices} - {"dense"}, options.quantize, bool(passages))
 
     total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
     covered = [projection.matrix for projection in linears.values() if _is_covered(projection, total)] + routed
@@ -62,15 +62,15 @@ def quantize(graph: ir.Graph, options: BuildOptions, passages: list[list[int]] |
         _explain_missing_fp8(options, target)
 
 
-def _check_conversion(stored: set[str], options: BuildOptions) -> None:
+def _check_conversion(stored: set[str], wanted: str | None, calibrating: bool) -> None:
     """Rounding twice adds the errors up. Only int8 is fine enough to hold FP8 at no real cost."""
-    wanted, already = options.quantize, f"The checkpoint is already quantised to {' and '.join(sorted(stored))}"
+    already = f"The checkpoint is already quantised to {' and '.join(sorted(stored))}"
     if stored and wanted and wanted not in stored and (stored, wanted) != ({"fp8"}, "int8"):
         raise LlmcError(
             f"{already}, so --quantize {wanted} would round it twice. "
             "Leave the option out, or start from the unquantised checkpoint."
         )
-    if stored and options.calibrate:
+    if stored and calibrating:
         raise LlmcError(f"{already}. Leave --calibrate out, or start from the unquantised checkpoint.")
 
 
