@@ -37,10 +37,6 @@ class Device:
     shared_bytes: int
     large_tiles: bool = False  # the interpreter pays by the program, so it is given few and large ones
 
-    @property
-    def coarse(self) -> bool:
-        return self.large_tiles
-
 
 _INTERPRETER = Device(capability=90, multiprocessors=4, shared_bytes=227 << 10, large_tiles=True)
 

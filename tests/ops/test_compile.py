@@ -36,3 +36,17 @@ def test_llama_in_every_format(capability, fp8):
 )
 def test_other_head_sizes_and_dtypes(capability, models):
     assert sum(kernel["kernel"] == "_prefill" for kernel in compiled(capability, *models)) == 2
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize(
+    ("capability", "models", "more"),
+    [
+        (86, ["llama-8b-int4"], set()),
+        (90, ["llama-8b", "llama-8b-int4", "llama-8b-int8", "llama-8b-fp8"], {"_decode", "tally_part", "end_search"}),
+    ],
+)
+def test_candidates(capability, models, more):
+    kernels = compiled(capability, "--candidates", *models)
+    assert {kernel["kernel"] for kernel in kernels} >= {"_balanced", "matrix_matrix", "sum_splits", *more}
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] > 256] == []

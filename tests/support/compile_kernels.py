@@ -1,7 +1,8 @@
 """Compiles kernels for a GPU that is not there. Import it only in a process without TRITON_INTERPRET.
 
 As a script, `compile_kernels.py CAPABILITY NAME...` compiles all that the named models of
-`tests.support.real_shapes` would launch, and prints a JSON object for each kernel.
+`tests.support.real_shapes` would launch, and prints a JSON object for each kernel. With `--candidates` it compiles
+what load-time timing would try instead, for the first node of each op.
 """
 
 import json
@@ -9,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +18,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmc.backends.cuda.program import Program, sized
+from llmc.backends.arena import sized
+from llmc.backends.cuda.calls import PlacedGraph
 from llmc.backends.cuda.sampler import Sampler
 from llmc.backends.fusion import fold_into_products, use_fp8_products
 from llmc.convert.plan import plan
@@ -75,41 +78,47 @@ def resources(compiled):
     return {"registers": int(registers), "spilled_bytes": int(stack)}
 
 
-def _launch_all(graph, tokens, sequences):
+def _launch_all(graph, tokens, sequences, candidates):
     sizes = {"tokens": tokens, "sequences": sequences, "sequence_edges": sequences + 1, "logit_count": sequences}
     sizes |= {"hidden_count": tokens, "embed_count": tokens, "blocks": 4096, "table_width": 128}
     given = {}
     for value in (*graph.inputs, *graph.initializers.values()):
         shape, dtype = sized(value, sizes)
         given[value.name] = torch.empty(shape, dtype=device.TORCH_DTYPES[dtype], device="meta")
-    program = Program(graph, sizes)
-    steps, outputs = program.bind(sizes, given, torch.empty(program.arena_bytes, dtype=torch.uint8, device="meta"))
-    for step in steps:
-        step()
+    placed = PlacedGraph(graph, sizes)
+    calls, outputs = placed.bind(sizes, given, torch.empty(placed.arena_bytes, dtype=torch.uint8, device="meta"))
+    if candidates:
+        queries = 1 if tokens == sequences else tokens
+        firsts = {call.op.op_type: call for call in reversed(calls)}.values()
+        calls = [replace(call, kernel=k) for call in firsts for k in call.op.candidates(queries, *call.inputs).values()]
+    for call in calls:
+        call()
     return outputs
 
 
-def compile_model(name, capability):
+def compile_model(name, capability, candidates):
     config, options, batches = MODELS[name]
     planned = plan(name, Path("/nonexistent"), Config(config), ShapesOnly(), BuildOptions("cuda", **options))
     (graph,) = planned.graphs
-    small_decode = graph.clone()
+    folded = graph.clone()
     if capability >= 89:
         use_fp8_products(graph)
     if "generate" in planned.manifest.heads:
-        fold_into_products(small_decode)
+        fold_into_products(folded)
     for tokens, sequences in batches:
-        outputs = _launch_all(small_decode if tokens == sequences <= 16 else graph, tokens, sequences)
+        outputs = _launch_all(folded if tokens == sequences <= 16 else graph, tokens, sequences, candidates)
     if name == "llama-8b":
         sampler = Sampler(SimpleNamespace(device="meta"), sequences, planned.manifest.vocab_size)
         words = torch.empty(sequences, 8, dtype=torch.int32, device="meta")
         sampler.feed_back(words[:, 0], words[:, 0])
-        sampler.launch(outputs["logits"], words)
+        inputs = {"sampling": words, "given_tokens": words, "drafts": words}
+        sampler.launch(outputs["logits"], inputs, spread=candidates)
 
 
 if __name__ == "__main__":
-    found = compile_instead_of_launching(int(sys.argv[1]))
-    for model in sys.argv[2:]:
-        compile_model(model, int(sys.argv[1]))
+    capability, *names = (argument for argument in sys.argv[1:] if argument != "--candidates")
+    found = compile_instead_of_launching(int(capability))
+    for model in names:
+        compile_model(model, int(capability), "--candidates" in sys.argv)
     for record in found.values():
         print(json.dumps(record))

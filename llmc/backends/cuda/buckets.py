@@ -7,10 +7,10 @@ import numpy as np
 from llmc.format.batch import Batch
 from llmc.format.manifest import Manifest
 
-# Beyond this a step keeps the GPU busy for longer than the host takes to launch it.
-MAX_CAPTURED_TOKENS = 1024
-_FEW = 16
 DEFAULT_TOKENS, DEFAULT_SEQUENCES = 8192, 1024  # in a step
+# Up to here every step is captured. Beyond, padding may cost the GPU more than launching costs the host.
+ALWAYS_CAPTURED_TOKENS = 1024
+_FEW = 16
 
 
 class Shape(NamedTuple):
@@ -18,20 +18,28 @@ class Shape(NamedTuple):
     sequences: int
     logit_count: int
     hidden_count: int
+    # If set, every token is a logit row and no sequence has more than this many: 1 decodes, more verifies drafts.
+    queries: int = 0
 
     @staticmethod
     def of(batch: Batch) -> "Shape":
-        return Shape(len(batch.token_ids), len(batch.context_lens), len(batch.logit_rows), len(batch.hidden_rows))
+        tokens = len(batch.token_ids)
+        every_row = len(batch.logit_rows) == tokens and np.array_equal(batch.logit_rows, np.arange(tokens))
+        queries = int(np.diff(batch.query_starts).max(initial=0)) if every_row else 0
+        return Shape(tokens, len(batch.context_lens), len(batch.logit_rows), len(batch.hidden_rows), queries)
 
-    @property
-    def decodes(self) -> bool:
-        return self.tokens == self.sequences == self.logit_count and not self.hidden_count
+    def holds(self, need: "Shape") -> bool:
+        if self.tokens < need.tokens or self.sequences < need.sequences:
+            return False
+        if self.logit_count < need.logit_count or self.hidden_count < need.hidden_count:
+            return False
+        return not self.queries or 0 < need.queries <= self.queries
 
 
-def largest_shape(manifest: Manifest, tokens: int, sequences: int) -> Shape:
+def largest_shape(manifest: Manifest, tokens: int, sequences: int, logit_rows: int = 0) -> Shape:
     """An encoder's prompt is never chunked, so its step holds the longest."""
     tokens = tokens if manifest.causal else max(tokens, manifest.max_seq_len)
-    return Shape(tokens, sequences, sequences, tokens)
+    return Shape(tokens, sequences, max(sequences, logit_rows), tokens)
 
 
 def _ladder(first: int, last: int) -> list[int]:
@@ -43,28 +51,33 @@ def _ladder(first: int, last: int) -> list[int]:
     return [min(size, last) for size in sizes]
 
 
-def captured_shapes(tokens: int, sequences: int, generates: bool) -> list[Shape]:
-    """Decode steps, mixed prefill and decode steps, and pooling steps, each from small to large."""
-    mixed = [(size, min(size - 1, sequences)) for size in _ladder(16, min(tokens, MAX_CAPTURED_TOKENS)) if size > 1]
-    pooling = [Shape(size, count, 0, size) for size, count in mixed if size.bit_count() == 1 or not generates]
-    if not generates:
-        return pooling
-    decode = [Shape(size, size, size, 0) for size in _ladder(1, min(tokens, sequences))]
-    # A prompt that arrives alone should not pay for the logits of a full batch.
-    few = [Shape(size, _FEW, _FEW, 0) for size, count in mixed if count > 4 * _FEW]
-    rest = [Shape(size, count, count, 0) for size, count in mixed]
-    return decode + sorted(few + rest) + pooling
+def pooling_series(tokens: int, sequences: int) -> list[Shape]:
+    """Steps that want hidden states. Each has fewer sequences than tokens, or attention would take it to decode."""
+    return [Shape(size, min(size - 1, sequences), 0, size) for size in _ladder(16, tokens) if size > 1]
 
 
-def choose(shapes: list[Shape], batch: Batch) -> Shape | None:
-    """The smallest captured shape that holds the batch and computes no head it does not want."""
-    need = Shape.of(batch)
-    decodes = need.decodes and np.array_equal(batch.logit_rows, batch.query_starts[:-1])
-    for shape in shapes:
-        if (
-            shape.tokens >= need.tokens
-            and shape.decodes == decodes
-            and all(have >= want and bool(have) == bool(want) for have, want in zip(shape, need, strict=True))
-        ):
-            return shape
-    return None
+def generating_series(tokens: int, sequences: int, logit_rows: int, drafts: int) -> list[list[Shape]]:
+    """For each kind of step that a generator runs, its shapes from small to large."""
+    decode = [Shape(size, size, size, 0, 1) for size in _ladder(1, min(tokens, sequences))]
+    verify = [
+        Shape(size, min(size - 1, sequences), size, 0, min(1 + drafts, size))
+        for size in _ladder(2, min(tokens, logit_rows, 16 * _FEW))
+        if drafts and size > 1
+    ]
+    pooling = pooling_series(tokens, sequences)
+    mixed = [Shape(shape.tokens, shape.sequences, min(shape.tokens, logit_rows), 0) for shape in pooling]
+    # A prompt that arrives alone should not pay for the logits of a full batch, nor a chunk of one for any.
+    few = [Shape(shape.tokens, _FEW, _FEW, 0) for shape in mixed if shape.sequences > 4 * _FEW]
+    series = [decode, verify, mixed, few, [shape for shape in pooling if shape.tokens.bit_count() == 1]]
+    return [shapes for shapes in series if shapes]
+
+
+def without_heads(shape: Shape) -> Shape:
+    return shape._replace(logit_count=0, hidden_count=0)
+
+
+def by_cost(shapes: list[Shape]) -> list[Shape]:
+    def cost(shape: Shape) -> tuple[int, ...]:
+        return shape.tokens, shape.queries or shape.tokens + 1, shape.logit_count, shape.hidden_count
+
+    return sorted(set(shapes), key=cost)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 
 from llmc.backends.executor import out_of_memory
@@ -98,8 +97,8 @@ class Gpu:
 
     def upload(self, array: Array) -> torch.Tensor:
         """A copy on the device. It goes through pinned memory, or the host would wait for the step."""
-        source = torch.from_numpy(np.ascontiguousarray(array))
-        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=self.real).copy_(source)
+        staged = self.pinned(array.nbytes).view(getattr(torch, array.dtype.name)).view(array.shape)
+        staged.numpy()[...] = array
         return staged.to(self.device, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,82 +1,167 @@
 """Turns logits into tokens on the device, where the next step can pick them up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import triton
+from torch import Tensor
 
-from llmc.backends.cuda import sampling_kernels as kernels
+from llmc.backends.cuda import cutoff_kernels, sampling_kernels
 from llmc.backends.cuda.gpu import Gpu
-from llmc.format.batch import REJECTED, Batch, StepOutput, TokenMasks
+from llmc.backends.cuda.tuning import Tuner, Work
+from llmc.format.batch import EDIT, Batch, StepOutput, TokenMasks
 from llmc.ops import device
+from llmc.weights.recipes import Array
+
+_MAX_SPREAD_ROWS = 64  # more fill a GPU with one program each
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Sampling, bound to one step's memory."""
+
+    logits: Tensor
+    inputs: Mapping[str, Tensor]  # the uploaded batch
+    spread: bool  # whether several programs search each row for its cut-off
+    plain: Work  # for batches with no top-k and no top-p
+    filtered: Work
 
 
 class Sampler:
     def __init__(self, gpu: Gpu, rows: int, vocabulary: int) -> None:
-        self._gpu, self._vocabulary = gpu, vocabulary
+        self._gpu = gpu
         whole = triton.next_power_of_2(vocabulary)
-        self._block = min(whole, 1 << 16 if device.current().large_tiles else 2048)
-        self._parts = triton.cdiv(vocabulary, self._block)
-        self.sampled = torch.zeros(rows, dtype=torch.int32, device=gpu.device)
-        self._cutoffs = torch.zeros(rows, 2, device=gpu.device)
-        self._scores = torch.zeros(rows, self._parts, device=gpu.device)
-        self._candidates = torch.zeros(rows, self._parts, dtype=torch.int32, device=gpu.device)
+        block = min(whole, 1 << 16 if device.current().large_tiles else 2048)
+        self._row = {"VOCAB": vocabulary, "BLOCK": block}
+        self._parts = parts = triton.cdiv(vocabulary, block)
+        self._by_parts = {"PARTS": parts, "WIDE": triton.next_power_of_2(parts)}
 
-    def feed_back(self, token_ids: torch.Tensor, feedback: torch.Tensor) -> None:
-        grid = (triton.cdiv(len(token_ids), 1024),)
-        device.run(kernels.feed_back, grid, token_ids, feedback, self.sampled, len(token_ids), BLOCK=1024)
+        zeros = partial(torch.zeros, device=gpu.device)
+        self.sampled = zeros(rows, dtype=torch.int32)
+        self.cutoffs = zeros(rows, 2)
+        self._scores = zeros(rows, parts)
+        self._candidates = zeros(rows, parts, dtype=torch.int32)
+        passes = min(rows, _MAX_SPREAD_ROWS), cutoff_kernels.PASSES.value
+        self._tallies = zeros(*passes, parts, 16)
+        self._found = zeros(*passes, dtype=torch.int32)
 
-    def launch(self, logits: torch.Tensor, settings: torch.Tensor) -> None:
-        rows, stride, row = len(logits), logits.stride(0), {"VOCAB": self._vocabulary, "BLOCK": self._block}
-        device.run(kernels.find_cutoffs, (rows,), self._cutoffs, logits, settings, stride, **row, num_warps=8)
+    def feed_back(self, token_ids: Tensor, feedback: Tensor) -> None:
+        count = len(token_ids)
+        grid = (triton.cdiv(count, 1024),)
+        device.run(sampling_kernels.feed_back, grid, token_ids, feedback, self.sampled, count, BLOCK=1024)
+
+    def launch(self, logits: Tensor, inputs: Mapping[str, Tensor], spread: bool = False) -> None:
+        """Fill `sampled`, by the `sampling`, `given_tokens` and `drafts` of an uploaded batch."""
+        rows, stride, settings = len(logits), logits.stride(0), inputs["sampling"]
+        if spread:
+            self._spread_cutoffs(logits, settings)
+        else:
+            kernel = cutoff_kernels.find_cutoffs
+            device.run(kernel, (rows,), self.cutoffs, logits, settings, stride, **self._row, num_warps=8)
         best = self._scores, self._candidates
-        device.run(kernels.find_candidates, (rows, self._parts), *best, logits, settings, self._cutoffs, stride, **row)
-        block = triton.next_power_of_2(self._parts)
-        device.run(kernels.choose, (rows,), self.sampled, *best, PARTS=self._parts, BLOCK=block)
+        device.run(
+            sampling_kernels.find_candidates, (rows, self._parts), *best, logits, settings, self.cutoffs,
+            stride, **self._row,
+        )  # fmt: skip
+        known = inputs["given_tokens"], inputs["drafts"]
+        device.run(sampling_kernels.choose, (rows,), self.sampled, *best, *known, **self._by_parts)
 
-    def finish(
-        self, logits: torch.Tensor, settings: torch.Tensor, batch: Batch, masks: TokenMasks | None
-    ) -> Callable[[StepOutput], None]:
-        """What only some steps need, after `launch`: penalties, and log-probabilities.
+    def _spread_cutoffs(self, logits: Tensor, settings: Tensor) -> None:
+        rows, stride = len(logits), logits.stride(0)
+        grid, peaks = (rows, self._parts), self._scores
+        device.run(cutoff_kernels.find_peaks, grid, peaks, logits, stride, **self._row)
+        search = self.cutoffs, self._tallies, self._found, peaks, settings
+        for by_mass in (False, True):
+            constants = {"BY_MASS": by_mass, **self._by_parts}
+            for number in range(cutoff_kernels.PASSES.value):
+                kernel = cutoff_kernels.tally_part
+                device.run(kernel, grid, *search, logits, stride, number, **constants, **self._row)
+            device.run(cutoff_kernels.end_search, (rows,), *search, **constants)
 
-        The returned function fills in the step's output once the device has caught up.
-        """
-        gpu, counts = self._gpu, batch.sampling["top_logprobs"]
-        rows = np.flatnonzero(counts >= 0)
-        if len(rows):
-            index = torch.from_numpy(rows).to(gpu.device, non_blocking=True)
-            logprobs = logits[index].log_softmax(dim=1, dtype=torch.float32)
-        if len(batch.edits) or masks is not None:
-            fields = (torch.from_numpy(batch.edits[name].copy()) for name in batch.edits.dtype.names or ())
-            row, token, repetition, offset = (field.to(gpu.device, non_blocking=True) for field in fields)
-            edited = logits.float()
-            values = edited[row, token]
-            edited[row, token] = torch.where(values > 0, values / repetition, values * repetition) + offset
-            if masks is not None:
-                masked, bits = (torch.from_numpy(part).to(gpu.device, non_blocking=True) for part in masks)
-                allowed = bits[:, :, None] >> torch.arange(32, device=gpu.device) & 1
-                edited[masked] += allowed.flatten(1)[:, : self._vocabulary].log()
-            self.launch(edited, settings)
-        if (batch.given_tokens >= 0).any():
-            given = torch.from_numpy(batch.given_tokens).to(gpu.device, non_blocking=True)
-            drawn = self.sampled[: len(given)]
-            drawn.copy_(torch.where((given >= 0) & (drawn >= 0), given, drawn))
-        tokens = gpu.download(self.sampled[: len(counts)])
-        if len(rows):
-            chosen = self.sampled[index].long().clamp(min=0)[:, None]
-            ids = torch.cat([chosen, logprobs.topk(int(counts.max())).indices], dim=1)
-            ids, values = gpu.download(ids), gpu.download(logprobs.gather(1, ids))
+    def bind(self, logits: Tensor, inputs: Mapping[str, Tensor]) -> Draw:
+        """For a step that is launched directly."""
+        launch = partial(self.launch, logits, inputs)
+        return Draw(logits, inputs, False, launch, launch)
+
+    def capture(self, logits: Tensor, inputs: Mapping[str, Tensor], tuner: Tuner, trials: Sequence[Work]) -> Draw:
+        plain = self._gpu.capture(partial(self.launch, logits, inputs))
+        spread = partial(self._gpu.capture, partial(self.launch, logits, inputs, spread=True))
+        key = "cutoffs", tuple(logits.shape), str(logits.dtype)
+        candidates = {"a program for each row": lambda: plain, "spread": spread}
+        spreads = len(logits) <= _MAX_SPREAD_ROWS and tuner.fastest(key, candidates, trials) == "spread"
+        draw = Draw(logits, inputs, spreads, plain, spread() if spreads else plain)
+        if self._gpu.real:
+            self._warm_up(draw)
+        return draw
+
+    def _warm_up(self, draw: Draw) -> None:
+        """Compile what only some batches launch."""
+        self.launch(draw.logits[:1].float(), draw.inputs, draw.spread)
+        everything = np.full((1, triton.cdiv(self._row["VOCAB"], 32)), -1, np.int32)
+        self._mask(draw.logits, TokenMasks(np.zeros(1, np.int32), everything))
+
+    def sample(self, draw: Draw, batch: Batch, masks: TokenMasks | None) -> Callable[[StepOutput], None]:
+        """The returned function fills in the step's output, once the device has caught up."""
+        settings = batch.sampling
+        logits = draw.logits[: len(settings)]
+        logprobs = _LogProbabilities(self._gpu, logits, settings["top_logprobs"])  # before a mask changes them
+        if masks is not None and len(masks.rows):
+            self._mask(logits, masks)
+        filters = (settings["temperature"] > 0) & ((settings["top_k"] > 0) | (settings["top_p"] < 1))
+        if len(batch.edits):
+            self.launch(self._edited(logits, batch.edits), draw.inputs, draw.spread and filters.any())
+        elif filters.any():
+            draw.filtered()
+        else:
+            draw.plain()
+        tokens = self._gpu.download(self.sampled[: len(settings)])
+        logprobs.download(self.sampled)
 
         def fill(output: StepOutput) -> None:
             output.tokens = tokens.tolist()
-            for row in np.flatnonzero(batch.drafts >= 0).tolist():
-                if output.tokens[row] != batch.drafts[row]:
-                    output.tokens[row + 1] = REJECTED
-            for place, row in enumerate(rows.tolist()):
-                wanted = slice(1 + int(counts[row]))
-                output.logprobs[row] = dict(
-                    zip(ids[place, wanted].tolist(), values[place, wanted].tolist(), strict=True)
-                )
+            output.logprobs = {row: top for row, top in logprobs.by_row().items() if output.tokens[row] >= 0}
 
         return fill
+
+    def _mask(self, logits: Tensor, masks: TokenMasks) -> None:
+        rows, bits = self._gpu.upload(masks.rows), self._gpu.upload(masks.bits)
+        grid = len(rows), self._parts
+        device.run(sampling_kernels.apply_masks, grid, logits, rows, bits, logits.stride(0), **self._row)
+
+    def _edited(self, logits: Tensor, edits: Array) -> Tensor:
+        """In float32, since a small penalty would be lost in 16 bits."""
+        words = self._gpu.upload(edits.view(np.int32).reshape(-1, len(EDIT)))
+        place = words[:, 0], words[:, 1]
+        repetition, offset = words[:, 2:].view(torch.float32).unbind(1)
+        edited = logits.float()
+        values = edited[place]
+        edited[place] = torch.where(values > 0, values / repetition, values * repetition) + offset
+        return edited
+
+
+class _LogProbabilities:
+    """Those of the rows that want any. Only the sampled token's and the best few leave the device."""
+
+    def __init__(self, gpu: Gpu, logits: Tensor, counts: Array) -> None:
+        self._gpu, self._counts = gpu, counts
+        self._rows = np.flatnonzero(counts >= 0)
+        if len(self._rows):
+            self._index = gpu.upload(self._rows)
+            wanted = logits if len(self._rows) == len(logits) else logits[self._index]
+            self._all = wanted.log_softmax(dim=1, dtype=torch.float32)
+
+    def download(self, sampled: Tensor) -> None:
+        if len(self._rows):
+            chosen = sampled[self._index].long().clamp(min=0)[:, None]
+            ids = torch.cat([chosen, self._all.topk(int(self._counts.max())).indices], dim=1)
+            self._ids, self._values = self._gpu.download(ids), self._gpu.download(self._all.gather(1, ids))
+            del self._all  # or a second step in flight would need room for its own
+
+    def by_row(self) -> dict[int, dict[int, float]]:
+        if not len(self._rows):
+            return {}
+        rows = zip(self._rows.tolist(), self._ids.tolist(), self._values.tolist(), strict=True)
+        return {row: dict(zip(ids[: 1 + self._counts[row]], values, strict=False)) for row, ids, values in rows}

@@ -1,6 +1,6 @@
 """Packs a step's inputs into one pinned buffer, so that they reach the device in one copy."""
 
-from itertools import cycle
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from llmc.backends.cuda.gpu import Gpu
 from llmc.format.batch import BATCH_INPUTS, SAMPLING, Batch
 
 _SAMPLING_WORDS = SAMPLING.itemsize // 4
-_PADDING = {"adapters": -1, "logit_adapters": -1, "feedback": -1}
+_PADDING = dict.fromkeys(("adapters", "logit_adapters", "feedback", "given_tokens", "drafts"), -1)
 
 
 class Layout:
@@ -19,43 +19,53 @@ class Layout:
     The block tables come last and column by column, so a copy can end at the widest column in use.
     """
 
-    def __init__(self, shape: Shape, table_width: int, tables: list[str]) -> None:
-        self.shape, self.table_width, self.tables = shape, table_width, tables
+    def __init__(self, shape: Shape, names: Sequence[str], table_width: int) -> None:
+        """`names` are those of `BATCH_INPUTS` that the graph reads."""
+        self.shape, self.table_width = shape, table_width
+        self.tables = [name for name in names if len(BATCH_INPUTS[name]) == 2]
         sizes = {**shape._asdict(), "sequence_edges": shape.sequences + 1}
-        lengths = {name: sizes[dims[0]] for name, dims in BATCH_INPUTS.items() if len(dims) == 1}
-        lengths |= {"feedback": shape.tokens, "sampling": shape.logit_count * _SAMPLING_WORDS}
+        lengths = {name: sizes[BATCH_INPUTS[name][0]] for name in names if name not in self.tables}
+        lengths["feedback"] = shape.tokens
+        lengths["given_tokens"] = lengths["drafts"] = shape.logit_count
+        lengths["sampling"] = shape.logit_count * _SAMPLING_WORDS
         self.places: dict[str, slice] = {}
         self.table_start = 0
         for name, length in lengths.items():
             self.places[name] = slice(self.table_start, self.table_start + length)
             self.table_start += length + -length % 64
-        self.words = self.table_start + table_width * len(tables) * shape.sequences
+
+    def words(self, table_columns: int) -> int:
+        return self.table_start + table_columns * len(self.tables) * self.shape.sequences
 
 
 class Uploader:
-    def __init__(self, gpu: Gpu, largest: Layout, depth: int) -> None:
-        self._device = gpu.allocate(4 * largest.words, "A batch", "Lower max_batch_size").view(torch.int32)
-        self._hosts = cycle([gpu.pinned(4 * largest.words).view(torch.int32) for _ in range(depth)])
+    def __init__(self, gpu: Gpu, largest: Layout) -> None:
+        size = 4 * largest.words(largest.table_width)
+        self._gpu = gpu
+        self._device = gpu.allocate(size, "A batch", "Lower max_batch_size").view(torch.int32)
 
     def views(self, layout: Layout) -> dict[str, torch.Tensor]:
         views = {name: self._device[place] for name, place in layout.places.items()}
         views["sampling"] = views["sampling"].view(-1, _SAMPLING_WORDS)
-        tables = self._device[layout.table_start : layout.words]
+        tables = self._device[layout.table_start : layout.words(layout.table_width)]
         tables = tables.view(layout.table_width, len(layout.tables), layout.shape.sequences)
         return views | {name: tables[:, index].T for index, name in enumerate(layout.tables)}
 
     def upload(self, layout: Layout, batch: Batch) -> None:
         """Padding tokens belong to no sequence and write to block 0; padding sequences have no tokens."""
-        host = next(self._hosts)
+        count, columns = batch.block_table.shape
+        host = self._gpu.pinned(4 * layout.words(columns)).view(torch.int32)
         words = host.numpy()
         for name, place in layout.places.items():
-            values, target = getattr(batch, name), words[place]
-            values = () if values is None else values.view(np.int32) if name == "sampling" else values
+            values = getattr(batch, name)
+            if values is None:
+                values = ()
+            elif name == "sampling":
+                values = values.view(np.int32)
+            target = words[place]
             target[: len(values)] = values
             target[len(values) :] = len(batch.token_ids) if name == "query_starts" else _PADDING.get(name, 0)
-        count, columns = batch.block_table.shape
-        end = layout.table_start + columns * len(layout.tables) * layout.shape.sequences
-        tables = words[layout.table_start : end].reshape(columns, len(layout.tables), layout.shape.sequences)
+        tables = words[layout.table_start :].reshape(columns, len(layout.tables), layout.shape.sequences)
         for index, name in enumerate(layout.tables):
             tables[:, index, :count] = getattr(batch, name).T
-        self._device[:end].copy_(host[:end], non_blocking=True)
+        self._device[: len(host)].copy_(host, non_blocking=True)

@@ -1,0 +1,60 @@
+"""Turns a graph into a list of calls over memory that is laid out once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import onnx_ir as ir
+from torch import Tensor
+
+from llmc.backends.arena import Arena, sized
+from llmc.backends.steps import list_launches
+from llmc.ops import Op
+from llmc.ops.device import TORCH_DTYPES, carve
+
+
+@dataclass(slots=True)
+class Call:
+    """One op on its tensors. `kernel` is the op's `launch`, or one of its `candidates`."""
+
+    op: Op
+    kernel: Callable[..., None]
+    outputs: list[Tensor]
+    scratch: Tensor
+    inputs: list[Tensor | None]
+
+    def __call__(self) -> None:
+        self.kernel(self.outputs, self.scratch, *self.inputs)
+
+
+def call_all(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
+class PlacedGraph:
+    """A graph whose every activation has its place in an arena."""
+
+    def __init__(self, graph: ir.Graph, capacity: Mapping[str, int]) -> None:
+        """`capacity` holds the largest value of each symbolic size."""
+        self.graph, self._arena = graph, Arena(graph, capacity)
+        self.arena_bytes = self._arena.nbytes
+
+    def bind(
+        self, sizes: Mapping[str, int], given: Mapping[str, Tensor], arena: Tensor
+    ) -> tuple[list[Call], dict[str, Tensor]]:
+        """The calls and the outputs for one set of sizes. `given` holds the weights and the graph's inputs."""
+        view = cache(partial(carve, arena))
+        scratch = arena[: self._arena.scratch_bytes]
+
+        def place(value: ir.Value) -> Tensor:
+            shape, dtype = sized(value, sizes)
+            return view(self._arena.offsets[value], TORCH_DTYPES[dtype], *shape)
+
+        launches, outputs = list_launches(self.graph, given, place)
+        calls = [
+            Call(launch.op, launch.op.launch, launch.outputs, scratch, launch.inputs)
+            for launch in launches
+            if any(output.numel() for output in launch.outputs)  # a head with no wanted rows does nothing
+        ]
+        return calls, outputs

@@ -1,0 +1,41 @@
+"""Made-up batches on which kernels are timed at load. They read the cache, and write only to block 0."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from llmc.backends.cuda.buckets import Shape
+from llmc.backends.executor import Limits
+from llmc.format.batch import CACHE_GROUPS, SAMPLING, Batch, empty_batch
+from llmc.format.manifest import Manifest
+
+_USUAL_CONTEXT, _SHORT_CONTEXT, _LONG_CONTEXT = 1024, 128, 16384
+
+
+def trial_batches(shape: Shape, manifest: Manifest, limits: Limits) -> list[Batch]:
+    """One whose sequences are equally long, and one with a long sequence among short ones."""
+    if shape.queries:
+        new = np.full(min(shape.sequences, shape.tokens // shape.queries), shape.queries)
+    else:  # a prompt beside sequences that decode
+        new = np.ones(min(shape.sequences, shape.tokens // 2), int)
+        new[0] = min(shape.tokens - len(new) + 1, manifest.max_seq_len)
+    ragged = np.append(np.full(len(new) - 1, _SHORT_CONTEXT), _LONG_CONTEXT)
+    sampling = np.zeros(shape.logit_count, SAMPLING)
+    sampling["temperature"], sampling["top_k"], sampling["top_p"] = 1, 50, 0.9
+
+    def batch(cached: np.ndarray | int) -> Batch:
+        lengths = np.minimum(cached + new, manifest.max_seq_len)
+        columns = -(-int(lengths.max()) // manifest.block_size)
+        places = np.arange(len(new) * columns).reshape(len(new), columns)
+        groups = zip(CACHE_GROUPS, limits.groups, strict=False)
+        tables = {names.table: 1 + places % (group.blocks - 1) for names, group in groups}
+        return replace(
+            empty_batch(),
+            token_ids=np.zeros(new.sum(), np.int32),
+            query_starts=np.append(0, new.cumsum()),
+            context_lens=lengths,
+            sampling=sampling,
+            **tables,
+        )
+
+    return [batch(_USUAL_CONTEXT), batch(ragged)]
