@@ -28,7 +28,7 @@ def load_resident(folder: Path, manifest: Manifest, options: LoadOptions, gpu: G
     graph = load_graph(folder)
     weights = load_weights(graph, folder, gpu)
     if options.taps:
-        _expose_wanted_taps(graph, options)
+        expose_wanted_taps(graph, options)
     folded = None
     if "generate" in manifest.heads and not manifest.draft:
         folded = graph.clone()
@@ -38,7 +38,7 @@ def load_resident(folder: Path, manifest: Manifest, options: LoadOptions, gpu: G
     return Resident(weights, graph, folded)
 
 
-def _expose_wanted_taps(graph: ir.Graph, options: LoadOptions) -> None:
+def expose_wanted_taps(graph: ir.Graph, options: LoadOptions) -> None:
     """No others, since each output keeps its place in the arena for the whole step."""
     signature = Signature.of(graph)
     names = signature.taps
