@@ -9,6 +9,7 @@ import torch
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.weights import load_weights
 from llmc.backends.fusion import fold_into_products, use_fp8_products
+from llmc.backends.isolation import isolate_layers
 from llmc.format.graph_files import load_graph
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
@@ -27,6 +28,8 @@ def load_resident(folder: Path, manifest: Manifest, options: LoadOptions, gpu: G
     """`folder` is one rank's."""
     graph = load_graph(folder)
     weights = load_weights(graph, folder, gpu)
+    if options.isolate_layers:
+        isolate_layers(graph)
     if options.taps:
         expose_wanted_taps(graph, options)
     folded = None
