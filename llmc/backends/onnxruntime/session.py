@@ -13,7 +13,7 @@ import onnxruntime as ort
 
 from llmc.backends.executor import CacheGroup
 from llmc.base.errors import LlmcError
-from llmc.format.graph_files import as_model
+from llmc.format.graph_files import WEIGHTS_FILE, as_model
 from llmc.format.options import LoadOptions
 from llmc.format.signature import Signature, updated_name
 from llmc.ops import Spec
@@ -76,7 +76,11 @@ class Session:
         for name, (shape, dtype) in self._outputs.items():
             array = outputs[name] = np.empty([sizes.get(size, size) for size in shape], dtype.numpy())
             binding.bind_output(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-        self._session.run_with_iobinding(binding)
+        try:
+            self._session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            advice = "If memory ran out, lower max_batch_tokens or memory_fraction."
+            raise LlmcError(f"ONNX Runtime failed a step ({error}). {advice}") from None
         return outputs
 
 
@@ -107,9 +111,9 @@ def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alo
     else:  # or each of a hundred pieces would keep threads, and memory for its largest step
         _share_threads(threads)
         settings.use_per_session_threads = settings.enable_cpu_mem_arena = False
-    settings.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.fsencode(folder.resolve())
-    )
+    # Given the file's name, ONNX Runtime would keep it mapped, and answer from whatever is later copied over it.
+    weights = np.memmap(folder / WEIGHTS_FILE, mode="r")
+    settings.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     provider = (_CUDA, {"device_id": options.gpu_index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
     model = ir.to_proto(as_model(graph)).SerializeToString()
