@@ -29,8 +29,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Tests that share a server go to one worker."""
     for item in items:
-        if item.path.parent.name == "triton":
-            item.add_marker(pytest.mark.xdist_group("serving"))
+        if item.path.parent.name in ("triton", "openai", "clients"):
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 def pytest_runtest_setup(item):

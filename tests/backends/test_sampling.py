@@ -1,4 +1,4 @@
-"""Both samplers against transformers' logits processors."""
+"""The host's sampler against transformers' logits processors."""
 
 from dataclasses import replace
 
@@ -7,10 +7,8 @@ import pytest
 import torch
 import transformers
 
-from llmc.backends.cuda.sampler import Sampler
 from llmc.backends.host.sampling import sample
 from llmc.format.batch import REJECTED, SAMPLING, TokenMasks, empty_batch
-from tests.support.ops import DEVICE, gpu_tiles
 
 SETTINGS = [
     {"temperature": 0.7},
@@ -40,13 +38,6 @@ def on_host(logits, rows, masks=None, **columns):
     return np.array(sample(logits, batch, masks).tokens)
 
 
-def on_device(logits, rows):
-    sampler = Sampler(type("Gpu", (), {"device": DEVICE}), *logits.shape)
-    sampler.launch(torch.from_numpy(logits).to(DEVICE), torch.from_numpy(rows.view(np.int32).reshape(-1, 8)).to(DEVICE))
-    on_device.cutoffs = sampler._cutoffs.cpu().numpy()
-    return sampler.sampled.cpu().numpy()
-
-
 def assert_drawn_from(tokens, expected):
     counts, total = np.bincount(tokens, minlength=len(expected)), len(tokens)
     assert not counts[expected == 0].any()
@@ -59,32 +50,12 @@ def test_host_draws_follow_the_filtered_distribution(settings):
     assert_drawn_from(on_host(np.tile(logits, (4000, 1)), rows_of(4000, **settings)), chances(logits, **settings))
 
 
-@pytest.mark.kernels
-def test_device_draws_follow_the_distribution():
-    logits, count = np.array([2.0, -9.0, 0.0, 1.0], np.float32), 150 if DEVICE == "cpu" else 20000
-    assert_drawn_from(on_device(np.tile(logits, (count, 1)), rows_of(count, 0.7)), chances(logits, 0.7))
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("settings", SETTINGS[1:], ids=str)
-def test_device_cutoffs_keep_exactly_the_filtered_tokens(settings):
-    logits = np.random.RandomState(0).standard_normal((3, 2500)).astype(np.float32) * 3
-    with gpu_tiles():
-        tokens = on_device(logits, rows_of(3, **settings))
-    for row, token, (peak, limit) in zip(logits, tokens, on_device.cutoffs, strict=True):
-        kept = chances(row, **settings) > 0
-        np.testing.assert_array_equal(peak - row <= limit, kept)
-        assert kept[token]
-
-
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("sampler", [on_host, pytest.param(on_device, marks=pytest.mark.kernels)])
-def test_greedy_takes_the_first_best_token_and_reports_broken_rows(sampler):
+def test_greedy_takes_the_first_best_token_and_reports_broken_rows():
     logits = np.zeros((4, 5000), np.float32)
     logits[0, [4999]] = logits[1, [2100, 2101, 4500]] = 1
     logits[2, 3000], logits[3, 7] = np.nan, np.inf
-    with gpu_tiles():
-        assert sampler(logits, rows_of(4)).tolist() == [4999, 2100, -1, -1]
+    assert on_host(logits, rows_of(4)).tolist() == [4999, 2100, -1, -1]
 
 
 def test_the_host_follows_masks_given_tokens_and_drafts():

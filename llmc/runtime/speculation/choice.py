@@ -29,7 +29,8 @@ _STEP_OVERHEAD = 0.03
 _MAX_COST = 0.3  # a larger draft is counted as this, since whoever names it wants it tried
 
 
-def open_proposer(folder: Path, manifest: Manifest, options: LoadOptions) -> Proposer | None:
+def check_draft(folder: Path, manifest: Manifest, options: LoadOptions) -> Path | None:
+    """Refuse a draft that does not fit, without loading it. Returns its folder, if it is an engine."""
     if options.draft is None:
         if options.draft_tokens:
             raise LlmcError('`draft_tokens` needs a `draft`: "ngram", or the folder of a smaller engine.')
@@ -37,11 +38,22 @@ def open_proposer(folder: Path, manifest: Manifest, options: LoadOptions) -> Pro
     if "generate" not in manifest.heads:
         raise LlmcError(f"A `draft` speeds up generation, and this {manifest.architecture} engine does not generate.")
     if options.draft == NGRAM:
-        return NgramProposer()
-    path = Path(options.draft).expanduser()
-    if not path.is_dir():
+        return None
+    own = Path(options.draft).expanduser()
+    if not own.is_dir():
         raise LlmcError(f'`draft` must be "ngram" or the folder of an engine, not {brief(options.draft, 200)}.')
-    return read_whole(path, lambda own: _open_engine(own, folder, manifest, options), lambda draft: draft.close())
+    draft = read_manifest(own)
+    if draft.draft:
+        _check_head(own, draft.draft, manifest)
+    else:
+        _check_vocabulary(own, draft, folder, manifest)
+    return own
+
+
+def open_proposer(folder: Path, manifest: Manifest, options: LoadOptions) -> Proposer | None:
+    if path := check_draft(folder, manifest, options):
+        return read_whole(path, lambda own: _open_engine(own, folder, manifest, options), lambda draft: draft.close())
+    return NgramProposer() if options.draft else None
 
 
 def _open_engine(own: Path, folder: Path, manifest: Manifest, options: LoadOptions) -> Proposer:
@@ -49,11 +61,9 @@ def _open_engine(own: Path, folder: Path, manifest: Manifest, options: LoadOptio
     verify_files(own, files_of_rank(draft, None), options.verify)
     cost = min(_weight_bytes(draft) / _weight_bytes(manifest) + _STEP_OVERHEAD, _MAX_COST)
     if draft.draft is None:
-        _check_vocabulary(own, draft, folder, manifest)
         return DraftEngine(_open_executor(own, draft, options), draft, cost)
-    taps = _check_head(own, draft.draft, manifest)
     look_up = None if draft.draft.has_table else _read_table(folder, manifest)
-    return EagleHead(_open_executor(own, draft, options), draft, cost, taps, look_up)
+    return EagleHead(_open_executor(own, draft, options), draft, cost, _taps(draft.draft, manifest), look_up)
 
 
 def _weight_bytes(manifest: Manifest) -> int:
@@ -92,19 +102,20 @@ def _check_vocabulary(own: Path, draft: Manifest, folder: Path, manifest: Manife
                 )
 
 
-def _check_head(own: Path, head: Draft, manifest: Manifest) -> list[int]:
-    """The taps that it reads."""
-    layers = manifest.layers
+def _taps(head: Draft, manifest: Manifest) -> list[int]:
+    return head.taps or [2, manifest.layers // 2, manifest.layers - 3]
+
+
+def _check_head(own: Path, head: Draft, manifest: Manifest) -> None:
+    layers, taps = manifest.layers, _taps(head, manifest)
     if head.vocab_size != manifest.vocab_size:
         raise _mismatch(own, "vocabulary", head.vocab_size, manifest.vocab_size)
     if head.hidden_size != manifest.hidden_size:
         raise _mismatch(own, "width", head.hidden_size, manifest.hidden_size)
     if head.layers not in (None, layers):
         raise _mismatch(own, "depth", f"{head.layers} layers", layers)
-    taps = head.taps or [2, layers // 2, layers - 3]
     if not 0 <= min(taps) <= max(taps) <= layers:
         raise _mismatch(own, "depth", f"at least {max(*taps, 3)} layers", layers)
-    return taps
 
 
 def _read_table(folder: Path, manifest: Manifest) -> Callable[[Array], Array]:
