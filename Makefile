@@ -1,52 +1,69 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 GPU := $(shell nvidia-smi -L 2>/dev/null)
 # With a GPU, pip picks the newest torch. Without one, the version that llmc is tested with.
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 
-.PHONY: demo test test-gpu test-tensorrt test-lowest lint
+.PHONY: demo test test-demo test-lowest test-ptx test-models test-clients test-gpu test-tensorrt lint
 
-demo: .venv/.demo
+demo: $(VENV)/.demo
 	$(BIN)/llmc build $(MODEL) -o engines/smollm2 --force
 	$(BIN)/llmc generate engines/smollm2 --chat "What does a compiler do?" --max-tokens 96
 
-test: .venv/.dev
+test: $(VENV)/.dev
 	$(BIN)/python scripts/tritonserver.py
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup -m "not gpu and not tensorrt"
+	$(PYTEST) -m "not (gpu or tensorrt or ptx or models or clients)"
 
-test-gpu: .venv/.dev
-	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU.')"
-	$(BIN)/pytest --no-skips -m "(kernels or gpu) and not tensorrt"
-
-test-tensorrt: .venv/.dev
-	$(BIN)/pytest --no-skips -m tensorrt
+# As a newcomer meets it: an empty environment, one extra, the newest versions, and no compiled kernels.
+test-demo:
+	rm -rf .cache/demo
+	LLMC_CACHE=.cache/demo/cache $(MAKE) demo VENV=.cache/demo
 
 # A real model through every command, on the oldest versions that pyproject.toml allows.
 test-lowest: LOWEST := .cache/lowest
 test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
-	$(LOWEST)/bin/pip install --quiet -e . $$($(PYTHON) scripts/lowest.py cpu sentencepiece plot)
+	$(LOWEST)/bin/pip install --quiet -e . $$($(PYTHON) scripts/lowest.py cpu sentencepiece plot serve)
 	$(LOWEST)/bin/llmc build $(MODEL) -o $(LOWEST)/engine --target cpu
 	$(LOWEST)/bin/llmc golden check $(LOWEST)/engine golden/smollm2.golden --plot $(LOWEST)/golden.png
-	$(LOWEST)/bin/llmc build $(MODEL) -o $(LOWEST)/engine --target cpu --quantize int8 --kv-dtype fp8 --force
+	$(LOWEST)/bin/llmc generate $(LOWEST)/engine --chat "Name a colour." --regex "red|blue" --draft ngram
+	$(LOWEST)/bin/llmc build $(MODEL) -o $(LOWEST)/engine --target ort-cpu --quantize int8 --kv-dtype fp8 --force
 	$(LOWEST)/bin/llmc generate $(LOWEST)/engine --chat "Hello" --max-tokens 16
 	$(LOWEST)/bin/llmc embed $(LOWEST)/engine "Hello" -o $(LOWEST)/vectors.npy
 	$(LOWEST)/bin/llmc triton $(LOWEST)/engine -o $(LOWEST)/models
 
-lint: .venv/.dev
+test-ptx: $(VENV)/.dev
+	$(PYTEST) -p tests.ptx.plugin -m ptx
+
+test-models: $(VENV)/.dev
+	$(PYTEST) -m "models and not (gpu or ptx)"
+
+test-clients: $(VENV)/.dev
+	$(PYTEST) -m clients
+
+# It installs nothing, so name a Python that has llmc's dependencies.
+test-gpu:
+	$(PYTHON) scripts/gpu_check.py
+
+test-tensorrt: $(VENV)/.dev
+	$(BIN)/pytest --no-skips -m tensorrt
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/.demo: pyproject.toml | $(BIN)/python
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[$(if $(GPU),cuda,cpu)]"
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[dev]"
 	touch $@
