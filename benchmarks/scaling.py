@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from benchmarks.report import Report
 from benchmarks.timing import random_prompts, seconds
-from llmc.backends.executor import Limits
+from llmc.backends.executor import CacheGroup, Limits
+from llmc.runtime.cache import CacheManager
 from llmc.runtime.jobs import Job
 from llmc.runtime.sampling import SamplingParams
 from llmc.runtime.scheduler import Scheduler
@@ -17,7 +18,9 @@ BLOCK_SIZE = 64
 
 
 def _filled(requests: int, length: int, new_tokens: int, blocks: int) -> Scheduler[Job]:
-    scheduler, settings = Scheduler[Job](Limits(blocks, 8192, 256), BLOCK_SIZE), SamplingParams().settings_row(0, 128)
+    limits = Limits((CacheGroup(blocks),), tokens=8192, sequences=256, logit_rows=256)
+    scheduler = Scheduler[Job](limits, CacheManager(limits.groups, BLOCK_SIZE))
+    settings = SamplingParams().settings_row(0, 128)
     for prompt in random_prompts(requests, length):
         job = Job(Prompt(prompt), new_tokens)
         job.settings = settings
@@ -32,13 +35,8 @@ def _step(scheduler: Scheduler[Job]) -> tuple[float, float]:
     scheduled = time.perf_counter()
     Step(work, BLOCK_SIZE)
     gathered = time.perf_counter()
-    for job, _, stop in work:
-        scheduler.computed(job, stop)
-        if job.pending:
-            job.pending -= 1
-            job.tokens.append(5)
-            if len(job.tokens) == job.max_length:
-                scheduler.remove(job)
+    for one in work:
+        scheduler.commit(one, [5] * one.draws, done=one.stop + 1 == one.sequence.max_length)
     return scheduled - start + time.perf_counter() - gathered, gathered - scheduled
 
 
