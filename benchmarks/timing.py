@@ -8,6 +8,9 @@ import numpy as np
 
 # Continues each prompt by that many greedy tokens, whatever they are.
 Generate = Callable[[list[list[int]], int], object]
+# Likewise, with a count for each prompt. It returns the seconds until the first token came.
+Requests = list[tuple[list[int], int]]
+Serve = Callable[[Requests], float]
 
 
 def random_prompts(count: int, length: int, seed: int = 0) -> list[list[int]]:

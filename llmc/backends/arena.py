@@ -21,10 +21,10 @@ def aligned(size: int) -> int:
 class Arena:
     """A value's place is reused once its last reader has run."""
 
-    def __init__(self, graph: ir.Graph, capacity: Mapping[str, int]) -> None:
-        """`capacity` holds the largest value of each symbolic size."""
-        scratch = (op_of(node).scratch_bytes(*(x and sized(x, capacity) for x in node.inputs)) for node in graph)
-        self.scratch_bytes = self.nbytes = aligned(max(scratch))
+    def __init__(self, graph: ir.Graph, capacity: Mapping[str, int], scratch: bool = True) -> None:
+        """`capacity` holds the largest value of each symbolic size. With `scratch`, the GPU kernels' comes first."""
+        wanted = (op_of(node).scratch_bytes(*(x and sized(x, capacity) for x in node.inputs)) for node in graph)
+        self.scratch_bytes = self.nbytes = aligned(max(wanted)) if scratch else 0
         self.offsets: dict[ir.Value, int] = {}
 
         owner: dict[ir.Value, ir.Value] = {}  # for a view, the value whose memory it is

@@ -5,7 +5,7 @@ from dataclasses import replace as changed
 import onnx_ir as ir
 
 from llmc.format.graph import inputs, prune, replace, sole_consumer, width
-from llmc.ops import Activation, Add, AddNorm, Linear, Norm, Split, op_of
+from llmc.ops import Activation, Add, AddNorm, Linear, Norm, Scale, Split, op_of
 from llmc.ops.linear.fused import FusedLinear, ScaledLinear
 from llmc.ops.pick_rows import PickRows
 
@@ -21,17 +21,17 @@ def fold_into_products(graph: ir.Graph) -> None:
 
 
 def fold_neighbours(graph: ir.Graph) -> None:
-    """Each product takes in the norm before it, and the activation or the sum after it."""
+    """Each product takes in the norm before it, and the activation, the scale and the sum after it."""
     for node in list(graph):
         op = op_of(node)
-        if isinstance(op, AddNorm) and isinstance(_sole_producer(inputs(node)[0]), Linear):
+        if isinstance(op, AddNorm) and _ends_a_product(inputs(node)[0]):
             x, residual, *weights = inputs(node)
             total = Add()(residual, x, before=node)
             replace(node.outputs, [Norm(op.kind, op.eps)(total, *weights, before=node), total])
     prune(graph)
     for node in list(graph):
         if isinstance(op := op_of(node), Linear):
-            _fold(node, FusedLinear(op.format))
+            _fold(node, FusedLinear(op.format, round_input=op.round_input))
     prune(graph)
 
 
@@ -39,6 +39,13 @@ def _sole_producer(value: ir.Value) -> object:
     """The op that makes a value which only one node reads."""
     node = value.producer()
     return op_of(node) if node is not None and sole_consumer(value) is not None else None
+
+
+def _ends_a_product(value: ir.Value) -> bool:
+    maker, node = _sole_producer(value), value.producer()
+    if node is not None and isinstance(maker, Scale):
+        maker = _sole_producer(inputs(node)[0])
+    return isinstance(maker, Linear)
 
 
 def _is_whole_norm(node: ir.Node) -> bool:
@@ -53,19 +60,28 @@ def _fold(linear: ir.Node, op: FusedLinear) -> None:
         x, norm_weights = inputs(source)[0], [*source.inputs[1:], None][:2]
         op = changed(op, norm=norm.kind, eps=norm.eps)
 
-    last, residual = linear, None
-    after = sole_consumer(linear.outputs[0])
-    if after is not None and isinstance(op_of(after), Split):
-        gating = sole_consumer(after.outputs[0])
-        if gating is not None and gating.op_type == "Activation" and inputs(gating) == list(after.outputs):
-            after, op = gating, changed(op, gated=1)
-    if after is not None:
-        function = op_of(after)
-        if isinstance(function, Activation) and len(after.inputs) == 1 + op.gated:
-            last, op = after, changed(op, function=function.function, cap=function.cap)
-        elif isinstance(function, Add):
-            last, (residual,) = after, [value for value in inputs(after) if value is not linear.outputs[0]]
+    last, op = _activation_after(linear, op)
+    after = sole_consumer(last.outputs[0])
+    if after is not None and isinstance(scale := op_of(after), Scale):
+        last, op = after, changed(op, factor=scale.factor)
+        after = sole_consumer(last.outputs[0])
+    residual = None
+    if after is not None and isinstance(op_of(after), Add):
+        (residual,) = [value for value in inputs(after) if value is not last.outputs[0]]
+        last = after
     replace(last.outputs, [op(x, *weights, *norm_weights, residual, before=last)])
+
+
+def _activation_after(linear: ir.Node, op: FusedLinear) -> tuple[ir.Node, FusedLinear]:
+    """The activation's node and the op that includes it, or else what was given."""
+    after, operands = sole_consumer(linear.outputs[0]), list(linear.outputs)
+    if after is not None and isinstance(op_of(after), Split):
+        after, operands = sole_consumer(after.outputs[0]), list(after.outputs)
+    if after is None or inputs(after) != operands or any(sole_consumer(value) is None for value in operands):
+        return linear, op
+    if not isinstance(function := op_of(after), Activation):
+        return linear, op
+    return after, changed(op, function=function.function, cap=function.cap, gated=len(operands) - 1)
 
 
 def use_fp8_products(graph: ir.Graph) -> None:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from llmc.backends.executor import Limits, logit_rows, out_of_memory, wanted_taps
 from llmc.backends.host.sampling import sample
+from llmc.backends.isolation import isolate_layers
 from llmc.backends.peers import Peers
 from llmc.backends.pools import size_pools
 from llmc.base.memory import free_host_bytes
@@ -30,6 +31,8 @@ class HostExecutor(ABC):
     limits: Limits
 
     def __init__(self, graph: ir.Graph, manifest: Manifest, options: LoadOptions, peers: Peers) -> None:
+        if options.isolate_layers:
+            isolate_layers(graph)
         if options.taps:
             expose_taps(graph)
         self.signature = Signature.of(graph.clone())  # the subclass may rewrite the graph

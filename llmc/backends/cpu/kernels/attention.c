@@ -1,0 +1,254 @@
+// Attention, straight on the paged cache.
+//
+// A sequence's keys are cut into spans at fixed positions. A query mixes each span by itself, and the mixtures
+// are merged in order. So its result is the same whichever queries share its tile, however its prompt was
+// chunked, and whether its spans went to one thread or to many.
+
+#define SPAN 128
+#define SPAN_BLOCKS (SPAN / BLOCK_TOKENS)
+#define TASK_QUERIES 48 // they share each span while it is in the processor's cache
+
+typedef struct {
+    long first, end;
+} Range;
+
+// One thread's working memory.
+typedef struct {
+    float queries[TASK_QUERIES][MAX_HEAD_DIM];
+    float scores[TILE_ROWS][SPAN];
+    Mixture latest[TASK_QUERIES], merged[TASK_QUERIES];
+    float widened[SPAN_BLOCKS + 1][2 * BLOCK_TOKENS * MAX_HEAD_DIM]; // the span, if the cache is FP8
+    const float *blocks[2 * SPAN_BLOCKS];                            // of this span and the next
+    Range seen[TASK_QUERIES];
+} Desk;
+_Static_assert(sizeof(Desk) <= OWN_BYTES, "a thread's scratch is too small");
+
+INLINE long group_of(const Attention *op) { return op->heads / op->kv_heads; }
+
+INLINE long token_of(const Attention *op, long sequence, long query) {
+    return op->query_starts[sequence] + query / group_of(op);
+}
+
+// The positions that a query attends to.
+static Range keys_seen(const Attention *op, long sequence, long query) {
+    long tokens = op->query_starts[sequence + 1] - op->query_starts[sequence];
+    long position = query / group_of(op), reach = op->window ? op->window : INT32_MAX;
+    if (!op->block_table) return (Range){most(0, position - reach), least(tokens, position + reach + 1)};
+    position += op->context_lens[sequence] - tokens;
+    return (Range){most(0, position - reach + 1), position + 1};
+}
+
+// What any of a run of queries sees of a span, counted from the span's start.
+INLINE Range within_span(Range first, Range last, long span) {
+    return (Range){most(0, first.first - span * SPAN), least(SPAN, last.end - span * SPAN)};
+}
+
+// With `fetch`, each key that is read asks for the value that will be.
+INLINE void score_tile(Shape shape, Desk *desk, long query, long dim, bool fetch) {
+    const float *keys[4];
+    Floats sums[TILE_ROWS][4];
+    EACH_VECTOR {
+        long key = shape.first + v * LANES;
+        keys[v] = desk->blocks[key / BLOCK_TOKENS] + key % BLOCK_TOKENS;
+        EACH_ROW sums[r][v] = 0;
+    }
+    ROLLED for (long i = 0; i < dim; i++) {
+        if (fetch) EACH_VECTOR prefetch(keys[v] + (dim + i) * BLOCK_TOKENS);
+        EACH_ROW {
+            Floats element = desk->queries[query + r][i];
+            EACH_VECTOR sums[r][v] = multiply_add(load(keys[v] + i * BLOCK_TOKENS), element, sums[r][v]);
+        }
+    }
+    EACH_ROW EACH_VECTOR store(desk->scores[r] + shape.first + v * LANES, sums[r][v]);
+}
+
+// Likewise each value asks for a key of the next span. Lanes beyond `dim` hold the next value, and are not used.
+INLINE void value_tile(Shape shape, Desk *desk, Range keys, long dim, bool fetch, Mixture *mixtures) {
+    Floats sums[TILE_ROWS][4];
+    EACH_ROW EACH_VECTOR sums[r][v] = 0;
+    ROLLED for (unsigned long key = keys.first; key < keys.end; key++) {
+        long block = key / BLOCK_TOKENS, offset = key % BLOCK_TOKENS * dim + shape.first;
+        const float *value = desk->blocks[block] + BLOCK_TOKENS * dim + offset;
+        if (fetch) EACH_VECTOR prefetch(desk->blocks[SPAN_BLOCKS + block] + offset + v * LANES);
+        EACH_ROW {
+            Floats share = desk->scores[r][key];
+            EACH_VECTOR sums[r][v] = multiply_add(load(value + v * LANES), share, sums[r][v]);
+        }
+    }
+    EACH_ROW EACH_VECTOR store(mixtures[r].values + shape.first + v * LANES, sums[r][v]);
+}
+
+// Turns the scores of `keys` into shares, which are exactly zero outside `seen`.
+static void soften(float *scores, Range keys, Range seen, float cap, Mixture *mixture) {
+    Floats peaks = -INFINITY, totals = 0;
+    for (int key = keys.first; key < keys.end; key += LANES) {
+        Floats score = cap ? soft_cap(load(scores + key), cap) : load(scores + key);
+        if (key < seen.first || key + LANES > seen.end) {
+            Ints position = lane_numbers() + key;
+            Ints visible = (position >= (int)seen.first) & (position < (int)seen.end);
+            score = visible ? score : splat(-INFINITY);
+        }
+        store(scores + key, score);
+        peaks = larger(peaks, score);
+    }
+    mixture->peak = seen.first < seen.end ? largest_lane(peaks) : 0;
+    for (long key = keys.first; key < keys.end; key += LANES) {
+        Floats share = exponential(load(scores + key) - mixture->peak);
+        store(scores + key, share);
+        totals += share;
+    }
+    mixture->total = sum_of_lanes(totals);
+}
+
+// Covers `range` with tiles, the widest first. In `statement`, `shape` is the tile.
+#define IN_TILES(rows, range, statement)                                                                \
+    for (long first = range.first; first < range.end;) {                                                \
+        long left = pieces(range.end - first, LANES);                                                   \
+        if (left >= 4 && tile_vectors(rows) == 4) ONE_TILE(rows, 4, statement)                          \
+        else if (left >= 2) ONE_TILE(rows, 2, statement)                                                \
+        else ONE_TILE(rows, 1, statement)                                                               \
+    }
+#define ONE_TILE(rows, vectors, statement) \
+    { Shape shape = {FLOAT32, rows, vectors, first}; statement; first += vectors * LANES; }
+
+static void mix_tile(const Attention *op, Desk *desk, long query, int rows, long span, Mixture *mixtures) {
+    const Range *seen = desk->seen + query;
+    Range keys = within_span(seen[0], seen[rows - 1], span), vectors = {keys.first / LANES * LANES, keys.end};
+    Range columns = {0, op->head_dim};
+    bool fetch = query == 0 && !op->fp8;
+    WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, vectors, score_tile(shape, desk, query, op->head_dim, fetch)));
+    for (int r = 0; r < rows; r++)
+        soften(desk->scores[r], vectors, within_span(seen[r], seen[r], span), op->softcap, mixtures + r);
+    if (keys.first >= keys.end) return;
+    WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, columns, value_tile(shape, desk, keys, op->head_dim, fetch, mixtures)));
+}
+
+static void mix_span(const Attention *op, Desk *desk, Queries queries, long head, long span, Mixture *mixtures) {
+    long first = desk->seen[0].first / BLOCK_TOKENS, last = (desk->seen[queries.count - 1].end - 1) / BLOCK_TOKENS;
+    long elements = BLOCK_TOKENS * op->head_dim;
+    for (long i = 0; i < 2 * SPAN_BLOCKS; i++) {
+        long index = span * SPAN_BLOCKS + i, held = least(most(index, first), last);
+        const char *block = cached_head(op, block_of(op, queries.sequence, held), head);
+        desk->blocks[i] = (const float *)block;
+        if (op->fp8 && i < SPAN_BLOCKS && index == held) {
+            widen_cached(desk->widened[i], block, elements, op->k_scale);
+            widen_cached(desk->widened[i] + elements, block + elements, elements, op->v_scale);
+            desk->blocks[i] = desk->widened[i];
+        }
+    }
+    for (long query = 0; query < queries.count; query += TILE_ROWS)
+        mix_tile(op, desk, query, least(TILE_ROWS, queries.count - query), span, mixtures + query);
+}
+
+// A mixture of no keys has a total of zero, and its other fields mean nothing.
+static void merge(Mixture *whole, const Mixture *part, long dim) {
+    if (part->total == 0) return;
+    if (whole->total == 0) {
+        for (long i = 0; i < dim; i += LANES) store(whole->values + i, load(part->values + i));
+        whole->peak = part->peak;
+        whole->total = part->total;
+        return;
+    }
+    float peak = whole->peak > part->peak ? whole->peak : part->peak;
+    Floats kept = exponential(whole->peak - peak), added = exponential(part->peak - peak);
+    for (long i = 0; i < dim; i += LANES)
+        store(whole->values + i, multiply_add(load(part->values + i), added, load(whole->values + i) * kept));
+    whole->total = whole->total * kept.x + part->total * added.x;
+    whole->peak = peak;
+}
+
+// Where a query lies in a row of q, or of the output.
+INLINE float *query_in(Rows rows, const Attention *op, long sequence, long head, long query) {
+    long group = group_of(op);
+    return row_of(rows, token_of(op, sequence, query)) + (head * group + query % group) * op->head_dim;
+}
+
+static void write_result(const Attention *op, long sequence, long head, long query, const Mixture *mixture) {
+    float *out = query_in(op->out, op, sequence, head, query), scale = 1 / mixture->total;
+    for (long i = 0; i < op->head_dim; i += LANES)
+        store_some(out + i, load(mixture->values + i) * scale, op->head_dim - i);
+}
+
+typedef struct {
+    const Attention *op;
+    const Queries *list;
+    long count;   // of tasks for each KV head
+    long shelved; // mixtures for each KV head, if each span is a task
+} AttentionJob;
+
+static void attend(const void *arguments, long index, void *own) {
+    const AttentionJob *job = arguments;
+    const Attention *op = job->op;
+    Queries queries = job->list[index % job->count];
+    long head = index / job->count;
+    Desk *desk = own;
+    for (long i = 0; i < queries.count; i++) {
+        long query = queries.first + i, token = token_of(op, queries.sequence, query);
+        rotate(op, desk->queries[i], query_in(op->q, op, queries.sequence, head, query), token, op->scale);
+        desk->seen[i] = keys_seen(op, queries.sequence, query);
+        desk->merged[i].total = 0;
+    }
+    if (job->shelved)
+        return mix_span(op, desk, queries, head, queries.first_span, op->shelf + head * job->shelved + queries.shelf);
+    for (long span = queries.first_span; span < queries.first_span + queries.spans; span++) {
+        mix_span(op, desk, queries, head, span, desk->latest);
+        for (long i = 0; i < queries.count; i++) merge(desk->merged + i, desk->latest + i, op->head_dim);
+    }
+    for (long i = 0; i < queries.count; i++)
+        write_result(op, queries.sequence, head, queries.first + i, desk->merged + i);
+}
+
+static void merge_shelved(const void *arguments, long index) {
+    const AttentionJob *job = arguments;
+    const Attention *op = job->op;
+    Queries queries = job->list[index % job->count];
+    long head = index / job->count;
+    const Mixture *parts = op->shelf + head * job->shelved + queries.shelf;
+    for (long i = 0; i < queries.count; i++) {
+        Mixture whole;
+        whole.total = 0;
+        for (long span = 0; span < queries.spans; span++) merge(&whole, parts + span * queries.count + i, op->head_dim);
+        write_result(op, queries.sequence, head, queries.first + i, &whole);
+    }
+}
+
+// Lists the queries in runs of TASK_QUERIES, and counts the mixtures of all their spans.
+static AttentionJob list_queries(const Attention *op) {
+    AttentionJob job = {op, op->queries};
+    for (long sequence = 0; sequence < sequence_count(op); sequence++) {
+        long queries = (op->query_starts[sequence + 1] - op->query_starts[sequence]) * group_of(op);
+        for (long first = 0; first < queries; first += TASK_QUERIES) {
+            long count = least(TASK_QUERIES, queries - first);
+            long first_span = keys_seen(op, sequence, first).first / SPAN;
+            long spans = pieces(keys_seen(op, sequence, first + count - 1).end, SPAN) - first_span;
+            op->queries[job.count++] = (Queries){sequence, first, count, first_span, spans, job.shelved};
+            job.shelved += count * spans;
+        }
+    }
+    return job;
+}
+
+// For too few queries to keep the threads busy: each span is a task, and their results are merged afterwards.
+static void attend_by_span(Threads *threads, AttentionJob whole) {
+    Queries *list = whole.op->queries + whole.count;
+    AttentionJob split = {whole.op, list, 0, whole.shelved};
+    for (long i = 0; i < whole.count; i++) {
+        Queries part = whole.list[i];
+        for (long span = 0; span < whole.list[i].spans; span++, part.first_span++, part.shelf += part.count)
+            list[split.count++] = part;
+    }
+    long heads = whole.op->kv_heads;
+    in_parallel(threads, attend, &split, split.count * heads);
+    for_each(threads, merge_shelved, &whole, whole.count * heads, whole.shelved * whole.op->head_dim / whole.count);
+}
+
+void run_attention(Threads *threads, const Attention *op) {
+    if (!*op->q.count) return;
+    write_cache(threads, op);
+    AttentionJob job = list_queries(op);
+    long tasks = job.count * op->kv_heads;
+    if (threads->count > 1 && tasks < 4 * threads->count && job.shelved * op->kv_heads <= op->shelf_size)
+        return attend_by_span(threads, job);
+    job.shelved = 0;
+    in_parallel(threads, attend, &job, tasks);
+}

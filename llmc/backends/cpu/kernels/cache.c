@@ -1,0 +1,80 @@
+// Writes a step's keys and values into the paged cache, whose layout `ops.h` describes.
+
+#define BLOCK_TOKENS 16
+#define MAX_HEAD_DIM 256
+
+INLINE long sequence_count(const Attention *op) { return *op->edges - 1; }
+
+INLINE char *cached_head(const Attention *op, long block, long head) {
+    long elements = 2 * BLOCK_TOKENS * op->head_dim;
+    return op->cache + (block * op->kv_heads + head) * elements * (op->fp8 ? 1 : sizeof(float));
+}
+
+// Bidirectional attention keeps each sequence in blocks of its own, in order.
+INLINE long block_of(const Attention *op, long sequence, long index) {
+    if (op->block_table) return op->block_table[sequence * *op->table_width + index];
+    return op->query_starts[sequence] / BLOCK_TOKENS + sequence + index;
+}
+
+// One head of one token, rotated and then multiplied by `scale`.
+static void rotate(const Attention *op, float *restrict out, const float *restrict x, long token, float scale) {
+    long half = op->angles.width / 2;
+    const float *cosines = row_of(op->angles, token), *sines = cosines + half;
+    for (long i = 0; i < half; i += LANES) {
+        long left = half - i;
+        Floats a = load_some(x + i, left), b = load_some(x + half + i, left);
+        Floats cosine = load_some(cosines + i, left), sine = load_some(sines + i, left);
+        store_some(out + i, (a * cosine - b * sine) * scale, left);
+        store_some(out + half + i, (b * cosine + a * sine) * scale, left);
+    }
+    for (long i = 2 * half; i < op->head_dim; i += LANES)
+        store_some(out + i, load_some(x + i, op->head_dim - i) * scale, op->head_dim - i);
+}
+
+// The nearest E4M3 code, with ties to even. Larger values are clipped.
+static char to_fp8(float x) {
+    float size = __builtin_fabsf(x) < 448 ? __builtin_fabsf(x) : 448;
+    uint32_t bits = AS(uint32_t, size);
+    uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+    uint32_t subnormal = AS(uint32_t, size * 512 + ROUNDER);
+    return ((size < 0x1p-6f ? subnormal : normal) & 0x7f) | (AS(uint32_t, x) >> 24 & 0x80);
+}
+
+static void write_head(const Attention *op, long token, long head) {
+    long dim = op->head_dim, offset = op->places[token] % BLOCK_TOKENS;
+    long value_start = (BLOCK_TOKENS + offset) * dim;
+    const float *value = row_of(op->v, token) + head * dim;
+    float key[MAX_HEAD_DIM];
+    rotate(op, key, row_of(op->k, token) + head * dim, token, 1);
+    char *codes = cached_head(op, op->places[token] / BLOCK_TOKENS, head);
+    if (op->fp8) {
+        ROLLED for (long i = 0; i < dim; i++) {
+            codes[i * BLOCK_TOKENS + offset] = to_fp8(key[i] / op->k_scale);
+            codes[value_start + i] = to_fp8(value[i] / op->v_scale);
+        }
+        return;
+    }
+    float *floats = (float *)codes;
+    for (long i = 0; i < dim; i++) floats[i * BLOCK_TOKENS + offset] = key[i];
+    copy_row(floats + value_start, value, dim);
+}
+
+// Items go head by head, as attention's tasks do, so that a thread mostly reads what it wrote itself.
+static void write_item(const void *arguments, long item) {
+    const Attention *op = arguments;
+    write_head(op, item % *op->q.count, item / *op->q.count);
+}
+
+static void write_cache(Threads *threads, const Attention *op) {
+    for (long sequence = 0; !op->block_table && sequence < sequence_count(op); sequence++) {
+        long start = op->query_starts[sequence], place = block_of(op, sequence, 0) * BLOCK_TOKENS;
+        for (long token = start; token < op->query_starts[sequence + 1]; token++) op->places[token] = place++;
+    }
+    // A key touches a cache line for each of its elements, which tokens of one sequence share.
+    long tokens = *op->q.count, sharing = least(BLOCK_TOKENS, pieces(tokens, sequence_count(op)));
+    for_each(threads, write_item, op, tokens * op->kv_heads, op->head_dim * LINE / sharing);
+}
+
+static void widen_cached(float *out, const char *codes, long count, float scale) {
+    for (long i = 0; i < count; i += LANES) store(out + i, from_fp8(LOAD(Chars, codes + i)) * (FP8_UNIT * scale));
+}

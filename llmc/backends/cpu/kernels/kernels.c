@@ -1,0 +1,15 @@
+// All kernels, as one unit for the compiler. Each file uses only those above it.
+
+#include "ops.h"
+#include "vectors.h"
+#include "functions.h"
+#include "threads.c"
+#include "rows.c"
+#include "panels.c"
+#include "tiles.c"
+#include "product.c"
+#include "experts.c"
+#include "lora.c"
+#include "cache.c"
+#include "attention.c"
+#include "probe.c"

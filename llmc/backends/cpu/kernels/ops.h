@@ -1,0 +1,157 @@
+// The arguments of each kernel. `library.py` reads this file to make the same structs and enums in Python, so
+// it keeps to plain declarations. Fields marked "scratch" are memory that the kernel may use as it likes.
+
+enum Format { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4 };
+enum Function { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU2, TANH, SOFTCAP };
+
+// Activations. How many rows there are changes from step to step, and nothing else does.
+typedef struct {
+    float *data;
+    const long *count;
+    long width, stride;
+} Rows;
+
+// Weights in panels of PANEL outputs. A panel is a series of groups of `group` columns, and a group is
+//   its words:  4 bytes for each output, which hold 1 to 8 neighbouring columns;
+//   its scales: one for each output, unless the format is a float of 16 or 32 bits;
+//   its zeros:  how far each output's zero point is from the middle of the codes, if `has_zeros`.
+// Scales and zeros are float16 where the input is rounded, and otherwise float32.
+typedef struct {
+    const char *panels;
+    const float *factors; // by which each output's sum is multiplied
+    const int *order;     // the input of each column, or null
+    long format, rounds_input, has_zeros;
+    long gated; // a panel's first half is gates, and its second half the factors of the same outputs
+    long columns, group;
+    long panel_count, panel_bytes, group_bytes;
+} Panels;
+
+// What a product needs to know of one group of one input row.
+typedef struct {
+    float scale; // of its rounded values
+    float sum;   // in units of `scale`
+    int offset;  // cancels the bias of unsigned weights
+} Summary;
+
+typedef struct {
+    const float *weight, *bias; // no weight, no norm
+    long width, centred;
+    float eps;
+} Normaliser;
+
+// out = residual + factor * function(norm(x) @ weights.T + bias)
+typedef struct {
+    Rows out, x, residual;
+    Panels weights;
+    const float *bias; // in the order of the panels
+    Normaliser norm;
+    long function;
+    float cap, factor;
+    float *normed, *sorted; // scratch: a row for each token
+    signed char *codes;     // scratch: likewise
+    Summary *summaries;     // scratch: one for each token and group
+} Product;
+
+// Rows that one task multiplies by one panel.
+typedef struct {
+    long first, count, expert;
+} Block;
+
+// `up` and `down` have a row for each choice, sorted by expert.
+typedef struct {
+    Rows out, x, logits;
+    Product up, down;
+    long top_k, normalize;
+    int *chosen, *places; // scratch: each choice's expert, and its row
+    float *shares;        // scratch: each choice's weight
+    Block *blocks;        // scratch: one for each choice
+} Experts;
+
+typedef struct {
+    Rows out, embeds;
+    const int *tokens;
+    Panels table;
+    long first, entries;
+    float scale, embeds_scale;
+} Embed;
+
+// The norm of x, or of total = x + residual.
+typedef struct {
+    Rows out, total, x, residual;
+    Normaliser norm;
+} Norm;
+
+// out = function(x) * scale * factor + addend, where either of the last two may be absent.
+typedef struct {
+    Rows out, x, factor, addend;
+    long function;
+    float cap, scale;
+} Elementwise;
+
+typedef struct {
+    Rows out, x;
+    const int *rows;
+} PickRows;
+
+typedef struct {
+    Rows out;
+    const int *positions;
+    const float *frequencies;
+    float scale;
+} Rope;
+
+// out = x @ matrices[adapter].T or, with `tokens`, a column of that matrix.
+typedef struct {
+    Rows out, x;
+    const int *tokens, *adapters;
+    const float *matrices;
+    long first, inputs;
+} LoraDown;
+
+// out += x @ matrices[adapter]
+typedef struct {
+    Rows out, x;
+    const int *adapters;
+    const float *matrices;
+} LoraUp;
+
+// Neighbouring queries of one sequence, and the spans of keys that one task mixes for them. A query is one
+// head of one token; those that share a KV head are counted token by token.
+typedef struct {
+    int sequence, first, count;
+    int first_span, spans;
+    int shelf; // where the results lie, if each span is a task
+} Queries;
+
+// Softmax-weighted values of some of a query's keys, before they are divided by `total`.
+typedef struct {
+    float values[256];
+    float peak, total;
+    float padding[14];
+} Mixture;
+
+// The cache is [blocks, kv_heads, 2, 16 * head_dim]: 16 keys with the token innermost, then 16 values with
+// the token outermost. Without a `block_table` attention is bidirectional, and `cache` and `places` are scratch.
+typedef struct {
+    Rows out, q, k, v, angles;
+    char *cache;
+    const int *query_starts, *context_lens, *block_table;
+    int *places; // block * 16 + offset, for each token
+    const long *edges, *table_width; // there is one more edge in `query_starts` than sequences
+    long heads, kv_heads, head_dim, window, fp8;
+    float scale, softcap, k_scale, v_scale;
+    Queries *queries; // scratch: one for each token and head of a group, and `shelf_size` more
+    Mixture *shelf;   // scratch
+    long shelf_size;
+} Attention;
+
+// Measures the machine: reads `bytes`, or else multiplies for `rounds`.
+typedef struct {
+    const char *memory;
+    long bytes, rounds;
+    float *results; // one for each thread
+} Probe;
+
+typedef struct {
+    const void *kernel, *arguments;
+} Call;

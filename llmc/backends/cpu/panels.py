@@ -1,0 +1,138 @@
+"""Rearranges a stored matrix into the panels that `kernels/ops.h` describes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from llmc.backends.cpu.library import CODES, Struct, struct
+from llmc.backends.cpu.memory import Memory
+from llmc.base.errors import LlmcError
+from llmc.weights.matrix import BITS
+from llmc.weights.recipes import Array, Weight
+
+_RUN_BYTES = 1 << 20  # rearranged at a time, so that the copies on the way stay in the processor's cache
+# What is moved as one: a word, unless the format is converted by an instruction that reads neighbours.
+_UNITS = {"float16": np.uint16, "fp8": np.uint8}
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Which of a matrix's rows lie in which panel. Each expert starts a panel, and the last of each is padded."""
+
+    panel_outputs: int
+    rows: int
+    halves: int = 1  # 2 if the rows are gates and then factors, which share each panel
+    experts: int = 1
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // self.experts // self.halves
+
+    @property
+    def panel_count(self) -> int:
+        """For each expert."""
+        return -(-self.outputs * self.halves // self.panel_outputs)
+
+    def read(self, weight: Weight, expert: int, panels: range) -> Array:
+        """The rows of some panels, as `[panels, panel_outputs, columns]`."""
+        share = self.panel_outputs // self.halves
+        start, stop = panels.start * share, min(panels.stop * share, self.outputs)
+        halves = []
+        for half in range(self.halves):
+            first = (expert * self.halves + half) * self.outputs
+            rows = weight.rows(first + start, first + stop).reshape(stop - start, -1)
+            halves.append(_padded(rows, 0, len(panels) * share).reshape(len(panels), share, -1))
+        return np.concatenate(halves, axis=1) if self.halves > 1 else halves[0]
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """The parts of a `Matrix`, as a graph holds them."""
+
+    format: str
+    data: Weight
+    scale: Weight | None = None
+    zero: Weight | None = None
+    order: Weight | None = None
+
+
+class Panels:
+    def __init__(self, matrix: StoredMatrix, arrangement: Arrangement, rounds_input: bool, memory: Memory) -> None:
+        """They are empty until all of `fillers` have run."""
+        self._matrix, self.arrangement = matrix, arrangement
+        self._format = matrix.data.dtype.name if matrix.format == "dense" else matrix.format
+        self._rounds_input = rounds_input and matrix.format in BITS
+        bits = BITS.get(matrix.format, 8 * matrix.data.dtype.itemsize)
+        words = -(-matrix.data.shape[1] * matrix.data.dtype.itemsize // 4)
+        self.columns = words * 32 // bits
+        self.groups = matrix.scale.shape[1] if matrix.scale else 1
+        if (self.groups > 1 or matrix.format in BITS) and self.columns % (16 * self.groups):
+            raise LlmcError("A quantised matrix has groups that are no multiple of 16. Build the engine again.")
+        self.order = matrix.order and memory.copy(matrix.order.read(), np.int32)
+
+        unit, width = np.dtype(_UNITS.get(self._format, np.uint32)), arrangement.panel_outputs
+        group: list[tuple[str, object, tuple[int, ...]]]
+        group = [("words", unit, (words * 4 // unit.itemsize // self.groups, width))]
+        for name, part in (("scales", matrix.scale), ("zeros", matrix.zero)):
+            if part:
+                group.append((name, np.float16 if self._rounds_input else np.float32, (width,)))
+        count = (arrangement.experts, arrangement.panel_count)
+        self._panels = memory.zeros((*count, self.groups), np.dtype(group))
+        self._factors = memory.zeros((*count, width))
+
+    def fillers(self) -> Iterator[Callable[[], int]]:
+        """Work that any threads may share. Each piece returns the bytes that it wrote."""
+        count = self.arrangement.panel_count
+        step = max(1, _RUN_BYTES // self._panels[0, 0].nbytes)
+        for expert in range(self.arrangement.experts):
+            for first in range(0, count, step):
+                yield partial(self._fill, expert, range(first, min(first + step, count)))
+
+    def _fill(self, expert: int, panels: range) -> int:
+        matrix, read = self._matrix, partial(self.arrangement.read, expert=expert, panels=panels)
+        place = expert, slice(panels.start, panels.stop)
+        filled = self._panels[place]
+        data = np.ascontiguousarray(read(matrix.data)).view(np.uint8)
+        units = _padded(data, 2, data.shape[2] + -data.shape[2] % 4).view(filled["words"].dtype)
+        filled["words"] = units.reshape(*data.shape[:2], self.groups, -1).transpose(0, 2, 3, 1)
+        self._factors[place] = 1
+        if matrix.scale:
+            scales = read(matrix.scale).astype(np.float32)
+            if self._rounds_input:  # relative to a row's largest, scales of any size fit float16
+                self._factors[place] = np.abs(scales).max(axis=2, initial=1e-30)
+            filled["scales"] = (scales / self._factors[place][:, :, None]).transpose(0, 2, 1)
+        if matrix.zero:
+            middle = 1 << (BITS[matrix.format] - 1)
+            filled["zeros"] = (read(matrix.zero).astype(np.float32) - middle).transpose(0, 2, 1)
+        return int(filled.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._panels.nbytes)
+
+    def struct(self) -> Struct:
+        return struct(
+            "Panels",
+            panels=self._panels,
+            factors=self._factors,
+            order=self.order,
+            format=CODES[self._format],
+            rounds_input=self._rounds_input,
+            has_zeros=self._matrix.zero is not None,
+            gated=self.arrangement.halves - 1,
+            columns=self.columns,
+            group=self.columns // self.groups,
+            panel_count=self.arrangement.panel_count,
+            panel_bytes=self._panels.itemsize * self.groups,
+            group_bytes=self._panels.itemsize,
+        )
+
+
+def _padded(array: Array, axis: int, length: int) -> Array:
+    if array.shape[axis] == length:
+        return array
+    padded = np.zeros((*array.shape[:axis], length, *array.shape[axis + 1 :]), array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded

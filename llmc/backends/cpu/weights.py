@@ -1,0 +1,94 @@
+"""Brings a graph's weights into memory of the engine's own, in the form that each kernel reads."""
+
+import math
+import operator
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from llmc.backends.cpu.memory import Memory
+from llmc.backends.cpu.panels import Arrangement, Panels, StoredMatrix
+from llmc.base.errors import LlmcError
+from llmc.base.progress import progress
+from llmc.format.graph import inputs, width
+from llmc.format.graph_files import WEIGHTS_FILE
+from llmc.ops import Embed, Experts, op_of
+from llmc.ops.linear.fused import FusedLinear
+from llmc.weights.recipes import Array, Weight
+
+_READERS = 8
+
+
+def stored_weights(graph: ir.Graph, folder: Path) -> dict[str, Weight]:
+    """The file is read and never mapped, so another engine may be copied over it while this one runs."""
+    return {name: _stored(folder / WEIGHTS_FILE, value) for name, value in graph.initializers.items()}
+
+
+def _stored(path: Path, value: ir.Value) -> Weight:
+    tensor = value.const_value
+    assert isinstance(tensor, ir.ExternalTensor)
+    shape, dtype = tensor.shape.numpy(), tensor.dtype.numpy()
+    offset, row_bytes = tensor.offset or 0, math.prod(shape[1:]) * dtype.itemsize
+
+    def rows(start: int, stop: int) -> Array:
+        found = np.empty((stop - start) * row_bytes, np.uint8)
+        with path.open("rb") as file:
+            file.seek(offset + start * row_bytes)
+            if file.readinto(found.data) != len(found):
+                raise LlmcError(f"{path} ends inside {value.name}. Build the engine again.")
+        return found.view(dtype).reshape(stop - start, *shape[1:])
+
+    return Weight(shape, dtype, rows)
+
+
+class LoadedWeights:
+    """Each weight is loaded once, however many nodes read it."""
+
+    def __init__(self, graph: ir.Graph, stored: Mapping[str, Weight], panel_outputs: int, threads: int) -> None:
+        self._stored, self._panel_outputs, self._memory = stored, panel_outputs, Memory()
+        self._floats: dict[tuple[Weight, Arrangement | None], Array] = {}
+        self._packed: dict[tuple[Weight, Arrangement], Panels] = {}
+        tables_last = sorted(graph, key=lambda node: isinstance(op_of(node), Embed))  # a tied head chooses the form
+        self.panels = {node: self._matrices(node) for node in tables_last}
+
+        fillers = [filler for panels in self._packed.values() for filler in panels.fillers()]
+        total = sum(panels.nbytes for panels in self._packed.values())
+        with progress("Loading weights", total) as advance, ThreadPoolExecutor(min(threads, _READERS)) as pool:
+            for written in pool.map(operator.call, fillers):
+                advance(written)
+
+    def _matrices(self, node: ir.Node) -> list[Panels]:
+        op = op_of(node)
+        parts: list[Any] = [value and self._stored.get(str(value.name)) for value in node.inputs]
+        if isinstance(op, Embed):
+            return [self._pack(StoredMatrix(op.format, *parts[2:]))]
+        if isinstance(op, FusedLinear):
+            panels = self._pack(StoredMatrix(op.format, parts[1], *parts[3:6]), op.round_input, 1 + op.gated)
+            order = panels.order
+            if order is not None and not 0 <= order.min() <= order.max() < width(inputs(node)[0]):
+                raise LlmcError("A matrix reads inputs that it is not given. Build the engine again.")
+            return [panels]
+        if isinstance(op, Experts):
+            up, down = StoredMatrix(op.format, *parts[2::2]), StoredMatrix(op.format, *parts[3::2])
+            experts = width(inputs(node)[1])
+            return [self._pack(up, op.round_input, 2, experts), self._pack(down, op.round_input, 1, experts)]
+        return []
+
+    def _pack(self, matrix: StoredMatrix, round_input: int = 0, halves: int = 1, experts: int = 1) -> Panels:
+        arrangement = Arrangement(self._panel_outputs, matrix.data.shape[0], halves, experts)
+        if (matrix.data, arrangement) not in self._packed:
+            self._packed[matrix.data, arrangement] = Panels(matrix, arrangement, bool(round_input), self._memory)
+        return self._packed[matrix.data, arrangement]
+
+    def floats(self, weight: Weight | Array | None, arrangement: Arrangement | None = None) -> Array | None:
+        """In float32, and with `arrangement` in the order of those panels. An array is in memory already."""
+        if not isinstance(weight, Weight):
+            return weight
+        if (weight, arrangement) not in self._floats:
+            values = arrangement.read(weight, 0, range(arrangement.panel_count)) if arrangement else weight.read()
+            self._floats[weight, arrangement] = self._memory.copy(values)
+        return self._floats[weight, arrangement]

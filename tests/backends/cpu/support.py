@@ -1,0 +1,67 @@
+"""Runs one op on the native kernels."""
+
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from llmc.backends.cpu.forward import ForwardPass
+from llmc.backends.cpu.library import load_library
+from llmc.backends.cpu.threads import Threads
+from llmc.format.graph import new_graph
+from llmc.ops import PagedAttention
+from llmc.weights.recipes import Weight
+
+# Where each op's weights begin among its inputs, and where they end.
+WEIGHTS = {
+    "Embed": range(2, 4),
+    "Linear": range(1, 6),
+    "FusedLinear": range(1, 8),
+    "Experts": range(2, 8),
+    "Norm": range(1, 3),
+    "AddNorm": range(2, 4),
+    "Rope": range(1, 2),
+}
+
+
+@cache
+def threads_for(instruction_set, count):
+    return Threads(load_library(instruction_set), count)
+
+
+def computed(op, inputs, threads):
+    """The op's outputs. A cache comes and goes in the layout of the stored graph."""
+    graph, values, stored, feeds = new_graph(), [], {}, {}
+    for index, array in enumerate(inputs):
+        name = f"input_{index}"
+        values.append(None if array is None else ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape))
+        if array is None:
+            continue
+        if index in WEIGHTS.get(type(op).__name__, ()):
+            values[-1].const_value = ir.tensor(array, name=name)
+            graph.register_initializer(values[-1])
+            stored[name] = Weight.of(array)
+        else:
+            graph.inputs.append(values[-1])
+            feeds[name] = array
+    for index, value in enumerate(op.node(*values).outputs):
+        value.name = f"output_{index}"
+        graph.outputs.append(value)
+    state = {"input_4": to_native(feeds.pop("input_4"))} if isinstance(op, PagedAttention) else {}
+    forward = ForwardPass(graph, stored, threads)
+    forward.prepare(state, {})
+    return [*forward.run(feeds).values(), *map(from_native, state.values())]
+
+
+def to_native(cache):
+    blocks, _, heads, _, _ = cache.shape
+    halves = cache[:, 0].swapaxes(2, 3), cache[:, 1]
+    arranged = np.stack([half.reshape(blocks, heads, -1) for half in halves], axis=2).reshape(cache.shape)
+    return np.concatenate([arranged, arranged[:1]])[:-1]  # the kernels may read a vector past the end
+
+
+def from_native(cache):
+    blocks, _, heads, size, dim = cache.shape
+    halves = cache.reshape(blocks, heads, 2, -1)
+    keys = halves[:, :, 0].reshape(blocks, heads, dim, size).swapaxes(2, 3)
+    return np.stack([keys, halves[:, :, 1].reshape(blocks, heads, size, dim)], axis=1)

@@ -1,0 +1,161 @@
+"""Every kernel against its op's float64 formula, on each instruction set that this host runs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from llmc.backends.cpu.compiler import INSTRUCTION_SETS, runnable_sets, shared_object
+from llmc.ops import Activation, Attention, Embed, Linear, PagedAttention, Scale
+from llmc.ops.linear.fused import FusedLinear
+from llmc.weights.recipes import DTYPES, FLOAT8
+from tests.backends.cpu.support import computed, threads_for
+from tests.ops import cases, test_experts, test_lora
+from tests.ops.formulas import FORMULAS, FUNCTIONS
+from tests.support.ops import assert_close, rounded, widened
+
+BEST, *NARROWER = runnable_sets()
+# Each set is compiled first, so all but the two that most machines use wait for the longer suite.
+SETS = [BEST, *(pytest.param(name, marks=[] if name == "avx2" else pytest.mark.models) for name in NARROWER)]
+
+FORMULA = {
+    **FORMULAS,
+    "Experts": test_experts.experts,
+    "Lora": lambda *inputs: [test_lora.formula(*inputs)],
+    "Scale": lambda op, x: [x * op.factor],
+}
+
+
+def in_small_blocks(op, inputs):
+    """The case's sequences again, since the shared cases also try the GPU's larger blocks."""
+    if not isinstance(op, PagedAttention) or inputs[4].shape[3] == 16:
+        return op, inputs
+    new = np.diff(inputs[5])
+    return cases.paged(op, list(zip(inputs[6] - new, new, strict=True)), rotary=inputs[3].shape[1])
+
+
+CASES = {
+    **{name: in_small_blocks(*case) for name, case in cases.CASES.items()},
+    **{f"lora-{name}": case for name, case in test_lora.CASES.items()},
+    **test_experts.CASES,
+    "scale": (Scale(0.3), [cases.noise(3, 70)]),
+    "odd-columns-fp8": (Linear("fp8"), [cases.noise(7, 37), *cases.matrix("fp8", 70, 37)]),
+    "one-output": (Linear(), [cases.noise(200, 24), *cases.matrix("dense", 1, 24, bias=True)]),
+    "many-gated-panels": cases.fused(13, FusedLinear(function="gelu", gated=1, factor=0.5), 100, 40, residual=True),
+    "small-heads": cases.bidirectional(Attention(12, 12, 32, 0.2), [16, 17, 1, 33]),
+    "large-group": cases.paged(PagedAttention(50, 1, 6, 0.3), [(255, 2), (0, 1)]),
+    "fp8-cache-spans": cases.paged(PagedAttention(2, 2, 24, 0.2, 200, k_scale=0.5, v_scale=2.0), [(330, 9)]),
+}
+
+
+@pytest.fixture(params=SETS)
+def threads(request):
+    return threads_for(request.param, 2)
+
+
+def check(op, inputs, threads):
+    expected = FORMULA[op.op_type](op, *widened(inputs))
+    for actual, wanted in zip(computed(op, inputs, threads), expected, strict=True):
+        assert_close(actual.astype(np.float64), wanted, "float32")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel(name, threads):
+    op, inputs = CASES[name]
+    check(op, rounded(inputs, "float32"), threads)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 100])
+def test_16_bit_weights_meet_float32_arithmetic(dtype, tokens, threads):
+    weights = (cases.noise(70, 75) * np.logspace(-6, 0, 70)[:, None]).astype(DTYPES[dtype])
+    check(Linear(), [cases.noise(tokens, 75, dtype=np.float32), weights], threads)
+    ids = cases.integers([69, 0, 17])
+    (rows,) = computed(Embed(), [ids, np.zeros((1, 75), np.float32), weights], threads)
+    np.testing.assert_array_equal(rows, weights[ids].astype(np.float32))
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("tokens", "options"),
+    [(1, {}), (2, {"zero": True, "group": 128}), (3, {"order": True, "group": 16}), (4, {"group": 64}), (101, {})],
+)
+def test_products_with_rounded_inputs(format, tokens, options, threads):
+    """The inputs are whole steps of each group's peak, and the scales exact in float16, so nothing is lost."""
+    data, bias, scale, zero, order = cases.matrix(format, 70, 256, bias=True, **options)
+    rng, groups = np.random.RandomState(0), scale.shape[1]
+    scale = rng.choice([-1, 0.75, 0.5, 2**-12], scale.shape) * 1e-7
+    scale[:, 0] = 1e-7
+    steps = rng.choice([-127, 127, -3, 50, 0], (tokens, groups, 256 // groups))
+    steps[:, :, 0] = 127
+    x = (steps * rng.uniform(1e4, 1e5, (tokens, groups, 1))).reshape(tokens, 256)
+    x = x if order is None else x[:, np.argsort(order)]
+    check(Linear(format, round_input=1), rounded([x, data, bias, scale, zero, order], "float32"), threads)
+
+
+def test_inputs_are_rounded_to_the_nearest_step(threads):
+    x = np.zeros((1, 32), np.float32)
+    x[0, :5] = 127, 1.4, 1.6, -1.4, -1.6
+    ones = (128 + np.eye(32)).astype(np.uint8)
+    (y,) = computed(Linear("int8", round_input=1), [x, ones, None, np.ones((32, 1), np.float32)], threads)
+    assert y[0, :5].tolist() == [127, 1, 2, -1, -2]
+
+
+def test_every_fp8_code_is_read_and_written_exactly(threads):
+    codes = np.delete(np.arange(256, dtype=np.uint8), [127, 255]).view(FLOAT8)
+    ones = np.ones((254, 1), np.float32)
+    (read,) = computed(Linear("fp8"), [ones[:1], codes[:, None], None, ones], threads)
+    np.testing.assert_array_equal(read[0], codes.astype(np.float32))
+
+    ladder = np.sort(codes.astype(np.float32))
+    values = np.concatenate([ladder, *(ladder[:-1] + share * np.diff(ladder) for share in (0.25, 0.5, 0.75))])
+    values = np.resize([*values, 1e9, -449], (16, 64)).astype(np.float32)
+    op, inputs = cases.paged(PagedAttention(1, 1, 64, 0.1, k_scale=2.0), [(0, 16)])
+    inputs[2] = values
+    _, cache = computed(op, rounded(inputs, "float32"), threads)
+    np.testing.assert_array_equal(cache[1, 1, 0], values.clip(-448, 448).astype(FLOAT8))
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_activations_hold_at_the_extremes(function, threads):
+    sizes = np.logspace(-8, 8, 200)
+    x = np.concatenate([-sizes, sizes, np.linspace(-100, 100, 999), [0, np.nan]])[None].astype(np.float32)
+    (y,) = computed(Activation(function, 3.0), [x], threads)
+    np.testing.assert_allclose(y, FUNCTIONS[function](x.astype(np.float64), 3.0), rtol=1e-6, atol=5e-7)
+
+
+@pytest.mark.parametrize("name", ["decode", "prefill", "decode-window", "prefill-window"])
+def test_attention_is_not_harmed_by_what_it_does_not_see(name, threads):
+    """All else is NaN, and the blocks behind a window have been given back."""
+    op, inputs = CASES[name]
+    *head, cache, starts, lengths, table, places = rounded(inputs, "float32")
+    expected, _ = FORMULAS["PagedAttention"](op, *widened([*head, cache]), starts, lengths, table, places)
+    poisoned, table = np.full_like(cache, np.nan), table.copy()
+    for blocks, cached in zip(table, lengths - np.diff(starts), strict=True):
+        first = max(0, cached + 1 - op.window) if op.window else 0
+        seen = np.arange(first, cached)
+        poisoned[blocks[seen // 16], :, :, seen % 16] = cache[blocks[seen // 16], :, :, seen % 16]
+        blocks[: first // 16] = 0
+    mixed, _ = computed(op, [*head, poisoned, starts, lengths, table, places], threads)
+    assert_close(mixed, expected, "float32")
+
+
+@pytest.mark.parametrize("name", ["linear-int8-5", "linear-int4-5", "experts-many"])
+def test_a_nan_spoils_its_own_row_and_no_other(name, threads):
+    op, inputs = CASES[name]
+    op, inputs = replace(op, round_input=1), rounded(inputs, "float32")
+    (clean,) = computed(op, inputs, threads)
+    inputs[0][1, 40] = np.nan
+    if name.startswith("experts"):
+        inputs[1][1] = np.nan
+    (spoilt,) = computed(op, inputs, threads)
+    assert np.isnan(spoilt[1]).all()
+    np.testing.assert_array_equal(np.delete(spoilt, 1, axis=0), np.delete(clean, 1, axis=0))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", [name for name in INSTRUCTION_SETS if name not in runnable_sets()])
+def test_the_other_instruction_sets_compile(name):
+    machine = {"x86_64": 62, "aarch64": 183}[INSTRUCTION_SETS[name].machine]
+    assert int.from_bytes(shared_object(name)[18:20], "little") == machine
