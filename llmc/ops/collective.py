@@ -32,7 +32,9 @@ class Collective(Op):
         return [x if self.kind == "all_reduce" else Spec((x.shape[0], self.width), x.dtype)]
 
     def scratch_bytes(self, x: Spec) -> int:
-        return 0 if self.kind == "all_reduce" else int(self.ranks * x.shape[0] * x.shape[1] * x.dtype.itemsize)
+        if self.kind == "all_reduce":
+            return 0
+        return int(self.ranks * x.shape[0] * x.shape[1] * x.dtype.itemsize)
 
     def sent_bytes(self, x: Spec) -> int:
         """What each rank sends for one row of `x`, when the ranks form a ring."""
@@ -47,7 +49,8 @@ class Collective(Op):
             return
         rows, share = x.shape
         stacked = scratch[: self.ranks * x.nbytes].view(x.dtype).view(self.ranks * rows, share)
-        gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)  # renamed in torch 2.13
+        # It was renamed in torch 2.13.
+        gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
         gather(stacked, x)
         parts = stacked.view(self.ranks, rows, share)
         whole, rest = divmod(self.width, share)

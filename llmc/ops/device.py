@@ -109,7 +109,13 @@ def _nearest_fp8(x: tl.tensor) -> tl.tensor:
 
 
 # $1 holds two pairs of FP8. One byte of each is picked, and both become float16 in one instruction.
-_WIDEN = "{ .reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, %s; mov.b32 {a, b}, t; cvt.rn.f16x2.e4m3x2 $0, a; }"
+_WIDEN = """{
+    .reg .b32 picked;
+    .reg .b16 bytes, unused;
+    prmt.b32 picked, $1, 0, %s;
+    mov.b32 {bytes, unused}, picked;
+    cvt.rn.f16x2.e4m3x2 $0, bytes;
+}"""
 _WIDEN_LOW, _WIDEN_HIGH = tl.constexpr(_WIDEN % "0x20"), tl.constexpr(_WIDEN % "0x31")
 
 

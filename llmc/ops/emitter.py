@@ -27,7 +27,9 @@ class Lowering:
             raise AttributeError(op_type)
         return partial(self._emit, op_type)
 
-    def _emit(self, op_type: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any) -> Any:
+    def _emit(
+        self, op_type: str, *inputs: Any, outputs: int = 1, domain: str = "", **attributes: Any,
+    ) -> Any:  # fmt: skip
         values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
         while values and values[-1] is None:  # TensorRT's parser takes an empty name for a missing tensor
             values.pop()

@@ -43,7 +43,8 @@ class BoundSteps:
             self._compile_direct_steps()
         shapes = [shape for kind in series for shape in self._worth_capturing(kind)]
         if full := [shape for shape in shapes if shape.tokens == memory.limits.tokens and not shape.queries]:
-            shapes.append(buckets.without_heads(full[0]))  # a chunk that does not end its prompt fills a step
+            # A chunk that does not end its prompt wants no output, and fills its step.
+            shapes.append(full[0]._replace(logit_count=0, hidden_count=0))
         self._shapes = buckets.by_cost(shapes)
         if gpu.real:  # so that no request waits for a kernel or a capture
             with progress("Capturing CUDA graphs", len(self._shapes)) as advance:
@@ -74,14 +75,17 @@ class BoundSteps:
         worth = [shape for shape in kind if shape.tokens <= ALWAYS_CAPTURED_TOKENS or shape.queries]
         for smaller, shape in pairwise(kind[len(worth) - 1 :]):
             least = smaller._replace(tokens=smaller.tokens + 1)
-            candidates = {"direct": partial(self._direct_work, least), "captured": partial(self._work, shape)}
+            candidates = {
+                "direct": partial(self._direct_work, least),
+                "captured": partial(self._captured_work, shape),
+            }
             key = self._engine_key, shape
             if self._tuner.fastest(key, candidates, peers=self._gpu.peers) == "direct":
                 break
             worth.append(shape)
         return worth
 
-    def _work(self, shape: Shape) -> Work:
+    def _captured_work(self, shape: Shape) -> Work:
         step = self._step_of(shape)
         self._memory.uploader.upload(step.layout, empty_batch())
         return step.forward

@@ -18,7 +18,8 @@ class Shape(NamedTuple):
     sequences: int
     logit_count: int
     hidden_count: int
-    # If set, every token is a logit row and no sequence has more than this many: 1 decodes, more verifies drafts.
+    # If set, every token is a logit row and no sequence has more than this many.
+    # A step of 1 decodes, and one of more verifies drafts.
     queries: int = 0
 
     @staticmethod
@@ -52,7 +53,7 @@ def _ladder(first: int, last: int) -> list[int]:
 
 
 def pooling_series(tokens: int, sequences: int) -> list[Shape]:
-    """Steps that want hidden states. Each has fewer sequences than tokens, or attention would take it to decode."""
+    """Steps that want hidden states. With as many sequences as tokens, attention would only decode."""
     return [Shape(size, min(size - 1, sequences), 0, size) for size in _ladder(16, tokens) if size > 1]
 
 
@@ -72,11 +73,9 @@ def generating_series(tokens: int, sequences: int, logit_rows: int, drafts: int)
     return [shapes for shapes in series if shapes]
 
 
-def without_heads(shape: Shape) -> Shape:
-    return shape._replace(logit_count=0, hidden_count=0)
-
-
 def by_cost(shapes: list[Shape]) -> list[Shape]:
+    """In the order in which to try them."""
+
     def cost(shape: Shape) -> tuple[int, ...]:
         return shape.tokens, shape.queries or shape.tokens + 1, shape.logit_count, shape.hidden_count
 

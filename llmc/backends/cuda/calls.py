@@ -43,7 +43,7 @@ class PlacedGraph:
     def bind(
         self, sizes: Mapping[str, int], given: Mapping[str, Tensor], arena: Tensor
     ) -> tuple[list[Call], dict[str, Tensor]]:
-        """The calls and the outputs for one set of sizes. `given` holds the weights and the graph's inputs."""
+        """The calls and the outputs for one set of sizes. `given` holds the weights and the inputs."""
         view = cache(partial(carve, arena))
         scratch = arena[: self._arena.scratch_bytes]
 

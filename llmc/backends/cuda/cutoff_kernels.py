@@ -92,8 +92,9 @@ def find_cutoffs(
 
 @triton.jit
 def find_peaks(
-    peaks: tl.tensor, logits: tl.tensor, stride: int, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
+    peaks: tl.tensor, logits: tl.tensor, stride: int,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     await_inputs(PDL)
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     peak = tl.max(load_logits(logits + row * stride, part * BLOCK, VOCAB, BLOCK))
@@ -135,7 +136,7 @@ def tally_part(
     BY_MASS: tl.constexpr, PARTS: tl.constexpr, WIDE: tl.constexpr, VOCAB: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One pass over one part of a row. `tallies` is `[rows, PASSES, PARTS, 16]`, and `found` `[rows, PASSES]`."""
+    """One pass over a part of a row. `tallies` is `[rows, PASSES, PARTS, 16]`, `found` `[rows, PASSES]`."""
     await_inputs(PDL)
     row, part = tl.program_id(0), tl.program_id(1)
     settings += row * WORDS
@@ -153,7 +154,8 @@ def tally_part(
             amount = tl.where(gap <= tl.load(cutoffs + 2 * row + 1), mass, 0.0)
         else:
             amount = 1.0
-        tl.store(tallies + (number * PARTS + part) * 16 + tl.arange(0, 16), _tally(gap, amount, bits, number))
+        own = tallies + (number * PARTS + part) * 16
+        tl.store(own + tl.arange(0, 16), _tally(gap, amount, bits, number))
 
 
 @triton.jit

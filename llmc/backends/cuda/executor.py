@@ -96,7 +96,8 @@ class CudaExecutor:
             wanted |= {name: tensors[name][:rows] for name in ("hidden", "scores") if name in tensors}
         if len(batch.hidden_starts) < rows:
             edges = self._gpu.upload(np.append(batch.hidden_starts, rows))
-            wanted["hidden"] = torch.segment_reduce(wanted["hidden"].float(), "sum", offsets=edges, unsafe=True)
+            states = wanted["hidden"].float()
+            wanted["hidden"] = torch.segment_reduce(states, "sum", offsets=edges, unsafe=True)
             if "scores" in wanted:
                 wanted["scores"] = wanted["scores"][edges[:-1]]
         if self._taps:

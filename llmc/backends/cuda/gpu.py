@@ -39,8 +39,8 @@ class Gpu:
             why = "was told to use the CPU" if options.device == "cpu" else "sees none"
             rebuild = manifest.rebuild_command(folder, target="cpu", dtype=None, gpu_arch=None)
             raise LlmcError(
-                f"This engine is for {manifest.target} and needs a CUDA GPU; torch {torch.__version__} {why}. "
-                f"For this machine run: {rebuild}"
+                f"This engine is for {manifest.target} and needs a CUDA GPU; "
+                f"torch {torch.__version__} {why}. For this machine run: {rebuild}"
             )
         if options.gpu_index >= torch.cuda.device_count():
             raise LlmcError(f"There is no GPU {options.gpu_index}: {torch.cuda.device_count()} are visible.")
@@ -59,7 +59,7 @@ class Gpu:
     def _claim_stream(self) -> torch.cuda.Stream:
         """One that no other engine has: a capture would record its work, and closing frees its workspace.
 
-        Other code in the process gets streams of normal priority unless it asks, so these are not among them.
+        Its priority also keeps it apart from the streams that other code gets by default.
         """
         with _stream_lock:
             for _ in range(_POOLED_STREAMS):

@@ -30,7 +30,7 @@ class DeviceMemory:
     def __init__(
         self, gpu: Gpu, resident: Resident, stored: Signature, manifest: Manifest, options: LoadOptions
     ) -> None:
-        """`stored` is the signature of the graph as it was built. The cache comes last, and takes what is left."""
+        """`stored` is the graph's signature as it was built. The cache comes last, and takes what is left."""
         signature = Signature.of(resident.graph)
         step_tokens = options.max_batch_tokens or (DEFAULT_TOKENS if gpu.real else 512)
         sequences = options.max_batch_size or (DEFAULT_SEQUENCES if gpu.real else 8)
@@ -39,7 +39,8 @@ class DeviceMemory:
         capacity = {**self.largest._asdict(), "embed_count": self.largest.tokens}
 
         self.graph = PlacedGraph(resident.graph, capacity)
-        self.folded = resident.folded and PlacedGraph(resident.folded, dict.fromkeys(capacity, MAX_FOLDED_TOKENS))
+        few = dict.fromkeys(capacity, MAX_FOLDED_TOKENS)
+        self.folded = PlacedGraph(resident.folded, few) if resident.folded else None
         arena_bytes = max(graph.arena_bytes for graph in (self.graph, self.folded) if graph)
         advice = "Lower max_batch_tokens or max_batch_size"
         if not manifest.causal:
@@ -62,7 +63,13 @@ class DeviceMemory:
         if options.kv_cache_tokens is None:
             free = room_for_cache(free, rows, manifest) if gpu.real else min(free, _INTERPRETER_CACHE_BYTES)
         groups = size_pools(
-            stored, manifest, options, tokens=step_tokens, sequences=sequences, free_bytes=free, peers=gpu.peers
+            stored,
+            manifest,
+            options,
+            tokens=step_tokens,
+            sequences=sequences,
+            free_bytes=free,
+            peers=gpu.peers,
         )
         self.limits = Limits(groups, step_tokens, sequences, rows, _STEPS_IN_FLIGHT, feeds_back=True)
         for name, cache in signature.caches.items():

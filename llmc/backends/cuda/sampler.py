@@ -86,7 +86,9 @@ class Sampler:
         launch = partial(self.launch, logits, inputs)
         return Draw(logits, inputs, False, launch, launch)
 
-    def capture(self, logits: Tensor, inputs: Mapping[str, Tensor], tuner: Tuner, trials: Sequence[Work]) -> Draw:
+    def capture(
+        self, logits: Tensor, inputs: Mapping[str, Tensor], tuner: Tuner, trials: Sequence[Work],
+    ) -> Draw:  # fmt: skip
         plain = self._gpu.capture(partial(self.launch, logits, inputs))
         spread = partial(self._gpu.capture, partial(self.launch, logits, inputs, spread=True))
         key = "cutoffs", tuple(logits.shape), str(logits.dtype)
@@ -107,7 +109,8 @@ class Sampler:
         """The returned function fills in the step's output, once the device has caught up."""
         settings = batch.sampling
         logits = draw.logits[: len(settings)]
-        logprobs = _LogProbabilities(self._gpu, logits, settings["top_logprobs"])  # before a mask changes them
+        # First, since masks and edits may change the logits in place.
+        logprobs = _LogProbabilities(self._gpu, logits, settings["top_logprobs"])
         if masks is not None and len(masks.rows):
             self._mask(logits, masks)
         filters = (settings["temperature"] > 0) & ((settings["top_k"] > 0) | (settings["top_p"] < 1))
@@ -157,11 +160,16 @@ class _LogProbabilities:
         if len(self._rows):
             chosen = sampled[self._index].long().clamp(min=0)[:, None]
             ids = torch.cat([chosen, self._all.topk(int(self._counts.max())).indices], dim=1)
-            self._ids, self._values = self._gpu.download(ids), self._gpu.download(self._all.gather(1, ids))
+            self._ids = self._gpu.download(ids)
+            self._values = self._gpu.download(self._all.gather(1, ids))
             del self._all  # or a second step in flight would need room for its own
 
     def by_row(self) -> dict[int, dict[int, float]]:
         if not len(self._rows):
             return {}
-        rows = zip(self._rows.tolist(), self._ids.tolist(), self._values.tolist(), strict=True)
-        return {row: dict(zip(ids[: 1 + self._counts[row]], values, strict=False)) for row, ids, values in rows}
+        found = {}
+        columns = self._rows.tolist(), self._ids.numpy(), self._values.numpy()
+        for row, ids, values in zip(*columns, strict=True):
+            wanted = slice(1 + self._counts[row])
+            found[row] = dict(zip(ids[wanted].tolist(), values[wanted].tolist(), strict=True))
+        return found

@@ -83,8 +83,9 @@ def find_candidates(
 
 @triton.jit
 def _token_of(
-    row: int, scores: tl.tensor, candidates: tl.tensor, given: tl.tensor, PARTS: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tensor:
+    row: int, scores: tl.tensor, candidates: tl.tensor, given: tl.tensor,
+    PARTS: tl.constexpr, WIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     part = tl.arange(0, WIDE)
     score = tl.load(scores + row * PARTS + part, part < PARTS, -INFINITY)
     token = tl.load(given + row)
@@ -97,7 +98,7 @@ def choose(
     sampled: tl.tensor, scores: tl.tensor, candidates: tl.tensor, given: tl.tensor, drafts: tl.tensor,
     PARTS: tl.constexpr, WIDE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row's token, unless a draft before it was missed. It draws those rows again, and so waits for none."""
+    """A row's token, unless a draft before it was missed. Those rows are drawn again, not awaited."""
     await_inputs(PDL)
     row = tl.program_id(0)
     token = _token_of(row, scores, candidates, given, PARTS, WIDE)

@@ -48,7 +48,9 @@ class Activation(Op):
                 y = b.Mul(b.Tanh(b.Div(x, cap)), cap)
         return [y if up is None else b.Mul(y, up)]
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, x: Tensor, up: Tensor | None = None) -> None:
+    def launch(
+        self, outputs: Sequence[Tensor], scratch: Tensor, x: Tensor, up: Tensor | None = None,
+    ) -> None:  # fmt: skip
         from llmc.ops.activation.kernels import activation
 
         activation(outputs[0], outputs[1] if self.fp8 else None, x, up, self.function, self.cap)

@@ -10,10 +10,13 @@ from llmc.ops import device
 from llmc.ops.device import await_inputs, store_rows, tanh
 
 
-def activation(out: Tensor, scales: Tensor | None, x: Tensor, up: Tensor | None, function: str, cap: float) -> None:
+def activation(
+    out: Tensor, scales: Tensor | None, x: Tensor, up: Tensor | None, function: str, cap: float,
+) -> None:  # fmt: skip
     tokens, width = x.shape
     block = triton.next_power_of_2(width)
-    if scales is None and not device.current().large_tiles:  # an FP8 scale needs the whole row in one program
+    # An FP8 scale needs the whole row in one program.
+    if scales is None and not device.current().large_tiles:
         block = min(block, 2048)
     rows = device.rows_per_program(tokens, block, 2048)
     device.run(

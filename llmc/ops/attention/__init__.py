@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Attention(Heads, Op):
-    """Rotates q and k by `angles`, if given. A token sees its own sequence, `window` tokens each way if set."""
+    """Rotates q and k by any `angles`. A token sees its own sequence, or `window` tokens of it each way."""
 
     def infer(self, q: Spec, k: Spec, v: Spec, angles: Spec | None, query_starts: Spec) -> list[Spec]:
         return [q]
@@ -71,14 +71,14 @@ class PagedAttention(CachedHeads, Op):
         partial_results = 2 * max(MAX_SPLIT_PROGRAMS, self.kv_heads) * rows * (self.head_dim + 1) * 4
         return int(max(tokens * q.shape[1] * q.dtype.itemsize, partial_results + 8 * tokens))
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor, pairs: bool = False) -> None:
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, pairs: bool = False) -> None:
         from llmc.ops.attention.decode import decode
         from llmc.ops.attention.prefill import prefill
 
         q, *_, context_lens, _, _ = inputs
         if len(q) != len(context_lens):
             prefill(self, outputs[0], scratch, *inputs)
-        decode(self, outputs[0], scratch, *inputs, pairs=pairs)  # type: ignore[misc]
+        decode(self, outputs[0], scratch, *inputs, pairs=pairs)
 
     def _launch_balanced(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, **how: Any) -> None:
         from llmc.ops.attention.balanced import balanced
@@ -90,7 +90,8 @@ class PagedAttention(CachedHeads, Op):
         found: dict[str, Launch] = {}
         if queries == 1 or queries * self.heads <= MAX_FEW_ROWS * self.kv_heads:
             found["balanced"] = partial(self._launch_balanced, queries=queries)
-        if cache.element_size() == 1 and q.element_size() == 2 and self.head_dim > 16 and self.head_dim % 2 == 0:
+        halves_fit = self.head_dim > 16 and self.head_dim % 2 == 0
+        if cache.element_size() == 1 and q.element_size() == 2 and halves_fit:
             plain = {"even": self.launch, **found}
             found |= {f"{name}, in pairs": partial(launch, pairs=True) for name, launch in plain.items()}
         return found

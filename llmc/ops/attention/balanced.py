@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.attention.cache import write_cache
+from llmc.ops.attention.cache import POOL_SIZES, write_cache
 from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, MAX_SPLITS, CachedHeads
 from llmc.ops.attention.softmax import (
     NO_SCORE,
@@ -62,8 +62,9 @@ def balanced(
 
 @triton.jit
 def _extent(
-    query_starts: tl.tensor, context_lens: tl.tensor, sequence: tl.tensor, live: tl.tensor, WINDOW: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+    query_starts: tl.tensor, context_lens: tl.tensor, sequence: tl.tensor, live: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """A sequence's first new token and their count, and the range of cached positions that they see."""
     begin = tl.load(query_starts + sequence, live, 0)
     count = tl.load(query_starts + sequence + 1, live, 0) - begin
@@ -72,7 +73,7 @@ def _extent(
     return begin, count, first, cached
 
 
-@triton.jit(do_not_specialize=["sequences", "blocks", "table_row_stride", "table_stride"])
+@triton.jit(do_not_specialize=["sequences", *POOL_SIZES])
 def _balanced(
     out: tl.tensor, partials: tl.tensor, cuts: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor,
     angles: tl.tensor, cache: tl.tensor, query_starts: tl.tensor, context_lens: tl.tensor,
@@ -105,7 +106,8 @@ def _balanced(
     row, d = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     offset, head = row // GROUP, kv_head * GROUP + row % GROUP
     token, live = (begin + offset).to(tl.int64), offset < count
-    query = load_rotated(q + token * q_stride + head * DIM, angles, token, live, DIM, ROTARY, BLOCK).to(dtype)
+    heads = q + token * q_stride + head * DIM
+    query = load_rotated(heads, angles, token, live, DIM, ROTARY, BLOCK).to(dtype)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     weight = tl.zeros((ROWS,), tl.float32)
     peak = tl.full((ROWS,), NO_SCORE, tl.float32)
@@ -117,7 +119,8 @@ def _balanced(
             blocks, k_stride, v_stride, k_scale, v_scale, KV_HEADS, PAGE, DIM, ROTARY, BLOCK,
         )  # fmt: skip
         products = tl.dot(query, tl.trans(keys.to(dtype)), input_precision="ieee")
-        scores = hide_unseen(to_exponent(products, scale * k_scale, SOFTCAP), offset, new, count, True, WINDOW)
+        scores = to_exponent(products, scale * k_scale, SOFTCAP)
+        scores = hide_unseen(scores, offset, new, count, True, WINDOW)
         shares, _fade, weight, peak = weigh(scores, weight, peak)
         total = tl.dot(shares.to(dtype), values.to(dtype), input_precision="ieee")
         if kv_head == 0:
@@ -154,4 +157,5 @@ def _merge_pieces(
     if pieces > 1:
         piece = tl.arange(0, SPLITS)[:, None]
         rows = ((tl.load(cuts + 2 * sequence) + piece) * QUERIES + offset) * HEADS + head
-        merge_partials(out + (token * HEADS + head) * DIM, partials + rows * (DIM + 1), piece < pieces, DIM, BLOCK)
+        target = out + (token * HEADS + head) * DIM
+        merge_partials(target, partials + rows * (DIM + 1), piece < pieces, DIM, BLOCK)

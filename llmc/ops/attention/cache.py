@@ -11,6 +11,9 @@ import triton.language as tl
 from llmc.ops.device import narrow
 from llmc.ops.rope.kernels import load_rotated
 
+# Arguments that differ between loads and steps, for whose values no kernel is compiled anew.
+POOL_SIZES = ("blocks", "table_width", "table_row_stride", "table_stride")
+
 
 @triton.jit
 def _offsets(

@@ -8,9 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.attention.cache import write_cache
+from llmc.ops.attention.cache import POOL_SIZES, write_cache
 from llmc.ops.attention.settings import MAX_SPLIT_PROGRAMS, MAX_SPLITS, CachedHeads
-from llmc.ops.attention.softmax import NO_SCORE, attend_cached, fit_tiles, merge_partials, store_partial, to_exponent
+from llmc.ops.attention.softmax import (
+    NO_SCORE,
+    attend_cached,
+    fit_tiles,
+    merge_partials,
+    store_partial,
+    to_exponent,
+)
 from llmc.ops.device import await_inputs
 from llmc.ops.rope.kernels import load_rotated, rotary_width
 
@@ -52,7 +59,7 @@ def _only_token(query_starts: tl.tensor, sequence: int, tokens: int) -> tl.tenso
     return tl.where((tl.load(query_starts + sequence + 1) == token + 1) & (token < tokens), token, -1)
 
 
-@triton.jit(do_not_specialize=["tokens", "blocks", "table_width", "table_row_stride", "table_stride"])
+@triton.jit(do_not_specialize=["tokens", *POOL_SIZES])
 def _decode(
     out: tl.tensor, partials: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, angles: tl.tensor,
     cache: tl.tensor, query_starts: tl.tensor, context_lens: tl.tensor, block_table: tl.tensor,

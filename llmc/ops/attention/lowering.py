@@ -1,7 +1,7 @@
 """Attention in standard ONNX. Only this part of a lowered graph pads sequences to a rectangle.
 
-In decoding a node costs more than its arithmetic. So the heads of q, k and v are rows of one table, and every
-change of layout is one gather whose index all layers share.
+In decoding a node costs more than its arithmetic. So the heads of q, k and v are rows of one table, and
+every change of layout is one gather whose index all layers share.
 Padding repeats a sequence's own last token, so nothing that another request wrote is ever read.
 """
 
@@ -135,7 +135,7 @@ def _rotated_heads(b: Lowering, op: Heads, q: Value, k: Value, v: Value, angles:
     table = b.Reshape(packed, [1, -1, op.head_dim])
     if angles is not None:
         turns = b.shared((angles, op.heads, op.kv_heads), lambda: _turns(b, op, angles, q.dtype))
-        # Each head is a position of one sequence. As a sequence each, they would pass CUDA's limit on a grid.
+        # Each head is a position of one sequence. CUDA's grid allows only 65,535 sequences.
         table = b.RotaryEmbedding(table, *turns, num_heads=1, rotary_embedding_dim=width(angles))
     table.dtype = q.dtype
     return table

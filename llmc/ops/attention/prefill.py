@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmc.ops import device
-from llmc.ops.attention.cache import write_cache
+from llmc.ops.attention.cache import POOL_SIZES, write_cache
 from llmc.ops.attention.settings import CachedHeads, Heads
 from llmc.ops.attention.softmax import NO_SCORE, attend, fit_tiles
 from llmc.ops.device import await_inputs
@@ -63,14 +63,17 @@ def _attend_all(
     best = (128, 128, 2) if q.element_size() == 2 or device.current().large_tiles else (32, 32, 2)
     rows, keys, stages = fit_tiles(*best, block * q.element_size())
     table = (0, 0, 0) if block_table is None else (block_table.shape[1], *block_table.stride())
-    # Each sequence may end in a part of a tile, but most of a padded step's sequences have no prefill at all.
-    programs = 1 if device.current().large_tiles else len(q) * group // rows + min(sequences, _SPARE_PROGRAMS)
+    # Each sequence may end in a part of a tile, but most of a padded step's have no prefill at all.
+    programs = len(q) * group // rows + min(sequences, _SPARE_PROGRAMS)
+    if device.current().large_tiles:
+        programs = 1
     device.run(
-        _prefill, (op.kv_heads, programs), out, q, k, v, query_starts, context_lens,
-        block_table, len(q), sequences, len(k), *table, q.stride(0), k.stride(0), v.stride(0), scale, v_scale,
+        _prefill, (op.kv_heads, programs), out, q, k, v, query_starts, context_lens, block_table, len(q),
+        sequences, len(k), *table, q.stride(0), k.stride(0), v.stride(0), scale, v_scale,
         KV_HEADS=op.kv_heads, GROUP=group, DIM=op.head_dim, PAGE=0 if block_table is None else k.shape[3],
         WINDOW=op.window, SOFTCAP=op.softcap, ROWS=rows, KEYS=keys, BLOCK=block,
-        SEQUENCES=max(1024, triton.next_power_of_2(sequences)), num_warps=8 if rows == 128 else 4, num_stages=stages,
+        SEQUENCES=max(1024, triton.next_power_of_2(sequences)), num_warps=8 if rows == 128 else 4,
+        num_stages=stages,
     )  # fmt: skip
 
 
@@ -104,24 +107,26 @@ def _rotate(
             )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["tokens", "sequences", "blocks", "table_width", "table_row_stride", "table_stride"])
+@triton.jit(do_not_specialize=["tokens", "sequences", *POOL_SIZES])
 def _prefill(
     out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, query_starts: tl.tensor,
     context_lens: tl.tensor, block_table: tl.tensor, tokens: int, sequences: int, blocks: int,
-    table_width: int, table_row_stride: int, table_stride: int, q_stride: int, k_stride: int, v_stride: int,
-    scale: float, v_scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr, SEQUENCES: tl.constexpr,
-    PDL: tl.constexpr,
+    table_width: int, table_row_stride: int, table_stride: int, q_stride: int, k_stride: int,
+    v_stride: int, scale: float, v_scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK: tl.constexpr, SEQUENCES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one query head of one token, so the heads of a group share each tile of keys.
 
-    The grid depends on sizes alone, as graph capture needs, so each program works out which tiles are its own.
+    The grid depends on sizes alone, as graph capture needs, so each program finds its own tiles.
     """
     await_inputs(PDL)
     index = tl.arange(0, SEQUENCES)
-    begins = tl.minimum(tl.maximum(tl.load(query_starts + index, index < sequences, 0), 0), tokens)
-    counts = tl.minimum(tl.maximum(tl.load(query_starts + index + 1, index < sequences, 0), 0), tokens) - begins
+    begins = tl.load(query_starts + index, index < sequences, 0)
+    stops = tl.load(query_starts + index + 1, index < sequences, 0)
+    begins = tl.minimum(tl.maximum(begins, 0), tokens)
+    counts = tl.minimum(tl.maximum(stops, 0), tokens) - begins
     tiles = tl.where(counts > (1 if PAGE > 0 else 0), (counts * GROUP + ROWS - 1) // ROWS, 0)
     ends, total = tl.cumsum(tiles, 0), tl.sum(tiles)
     for turn in range(tl.program_id(1), total, tl.num_programs(1)):
@@ -130,19 +135,21 @@ def _prefill(
         _attend_tile(
             out, q, k, v, context_lens, block_table, tl.sum(tl.where(mine, index, 0)),
             tl.sum(tl.where(mine, begins, 0)), tl.sum(tl.where(mine, counts, 0)),
-            tl.sum(tl.where(mine, tile - ends + tiles, 0)) * ROWS,
-            blocks, table_width, table_row_stride, table_stride, q_stride, k_stride, v_stride, scale, v_scale,
-            KV_HEADS, GROUP, DIM, PAGE, WINDOW, SOFTCAP, ROWS, KEYS, BLOCK,
+            tl.sum(tl.where(mine, tile - ends + tiles, 0)) * ROWS, blocks, table_width, table_row_stride,
+            table_stride, q_stride, k_stride, v_stride, scale, v_scale, KV_HEADS, GROUP, DIM, PAGE,
+            WINDOW, SOFTCAP, ROWS, KEYS, BLOCK,
         )  # fmt: skip
 
 
 @triton.jit
 def _attend_tile(
-    out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, context_lens: tl.tensor, block_table: tl.tensor,
-    sequence: tl.tensor, begin: tl.tensor, count: tl.tensor, first_row: tl.tensor, blocks: int, table_width: int,
-    table_row_stride: int, table_stride: int, q_stride: int, k_stride: int, v_stride: int, scale: float, v_scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK: tl.constexpr,
+    out: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, context_lens: tl.tensor,
+    block_table: tl.tensor, sequence: tl.tensor, begin: tl.tensor, count: tl.tensor, first_row: tl.tensor,
+    blocks: int, table_width: int, table_row_stride: int, table_stride: int, q_stride: int, k_stride: int,
+    v_stride: int, scale: float, v_scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The rows from `first_row` of a sequence whose `count` new tokens start at `begin`."""
     kv_head = tl.program_id(0)
@@ -180,9 +187,8 @@ def _attend_tile(
         start = tl.maximum(oldest - WINDOW + (1 if PAGE > 0 else 0), 0)
         clear = tl.minimum(tl.cdiv(tl.maximum(newest - WINDOW + 1, 0), KEYS) * KEYS, stop)
         total, weight, peak = attend(
-            total, weight, peak, query, position, keys, values, k_stride, v_stride, table, table_stride, blocks,
-            start, clear, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP,
-            KEYS, True,
+            total, weight, peak, query, position, keys, values, k_stride, v_stride, table, table_stride,
+            blocks, start, clear, scale, KV_HEADS, PAGE, DIM, WINDOW, SOFTCAP, KEYS, True,
         )  # fmt: skip
     edge = tl.maximum(edge // KEYS * KEYS, clear)
     total, weight, peak = attend(

@@ -115,7 +115,8 @@ def attend_in_pairs(
     even_total, odd_total = tl.split(tl.reshape(total, (ROWS, HALF, 2)))
     for first in range(start, stop, KEYS):
         position = first + tl.arange(0, KEYS)
-        rows = find_rows(table, table_stride, blocks, tl.minimum(position, stop - 1), KV_HEADS, PAGE, DIM // 2)
+        read = tl.minimum(position, stop - 1)
+        rows = find_rows(table, table_stride, blocks, read, KV_HEADS, PAGE, DIM // 2)
         even_k, odd_k = widen_fp8_pairs(tl.trans(_load_heads(keys + rows, DIM // 2, HALF)))
         even_v, odd_v = widen_fp8_pairs(_load_heads(values + rows, DIM // 2, HALF))
         scores = to_exponent(tl.dot(odd_q, odd_k, tl.dot(even_q, even_k)), scale, SOFTCAP)
@@ -159,7 +160,10 @@ def store_partial(
 
 
 @triton.jit
-def merge_partials(out: tl.tensor, rows: tl.tensor, live: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def merge_partials(
+    out: tl.tensor, rows: tl.tensor, live: tl.tensor,
+    DIM: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """Store one head's result, from a column of what `store_partial` stored."""
     d = tl.arange(0, BLOCK)[None, :]
     log_weight = tl.load(rows + DIM, live, float("-inf"))

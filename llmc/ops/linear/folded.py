@@ -40,7 +40,9 @@ def moments(
 
 
 @triton.jit
-def affine(y: tl.tensor, gain: tl.tensor, shift: tl.tensor, columns: tl.tensor, live: tl.tensor) -> tl.tensor:
+def affine(
+    y: tl.tensor, gain: tl.tensor, shift: tl.tensor, columns: tl.tensor, live: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     y *= tl.load(gain + columns, live, 0.0)
     if shift is not None:
         y += tl.load(shift + columns, live, 0.0)
@@ -48,7 +50,10 @@ def affine(y: tl.tensor, gain: tl.tensor, shift: tl.tensor, columns: tl.tensor, 
 
 
 @triton.jit
-def scale_and_bias(y: tl.tensor, rows: tl.tensor, bias: tl.tensor, scale: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+def scale_and_bias(
+    y: tl.tensor, rows: tl.tensor, bias: tl.tensor, scale: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if scale is not None and GROUP == 0:
         y *= tl.load(scale + rows)
     if bias is not None:

@@ -53,7 +53,7 @@ def product(
 
 
 def _widened_fp8(b: Lowering, x: Value, data: Value, scale: Value) -> Any:
-    # A factor of 1 that waits for `x`. Without it ONNX Runtime widens every matrix first, and holds them all.
+    # A factor of 1 that waits for `x`. Or ONNX Runtime widens every matrix first, and holds them all.
     one = b.cast(b.Min(b.Size(x), 1), DataType.FLOAT)
     factors = b.Mul(b.Reshape(scale, [-1]), one)
     if width(scale) == 1:

@@ -11,7 +11,10 @@ from llmc.ops.linear.formats import load_matrix
 
 
 @triton.jit
-def _add_product(total: tl.tensor, values: tl.tensor, tile: tl.tensor, WEIGHTS_FIRST: tl.constexpr) -> tl.tensor:
+def _add_product(
+    total: tl.tensor, values: tl.tensor, tile: tl.tensor,
+    WEIGHTS_FIRST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """From sm_90 on only the first operand may come from registers, which is where weights are widened."""
     if WEIGHTS_FIRST:
         total = tl.dot(tile.to(values.dtype), tl.trans(values), total, input_precision="ieee")
@@ -23,8 +26,8 @@ def _add_product(total: tl.tensor, values: tl.tensor, tile: tl.tensor, WEIGHTS_F
 @triton.jit(do_not_specialize=["tokens"])
 def matrix_matrix(
     out: tl.tensor, x: tl.tensor, data: tl.tensor, bias: tl.tensor, scale: tl.tensor, zero: tl.tensor,
-    order: tl.tensor, gain: tl.tensor, shift: tl.tensor, residual: tl.tensor,
-    tokens: int, x_stride: int, residual_stride: int, eps: float, cap: float, factor: float, partials: tl.tensor,
+    order: tl.tensor, gain: tl.tensor, shift: tl.tensor, residual: tl.tensor, tokens: int, x_stride: int,
+    residual_stride: int, eps: float, cap: float, factor: float, partials: tl.tensor,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr,
     GROUP: tl.constexpr, NORM: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr,
@@ -103,8 +106,8 @@ def sum_splits(
 @triton.jit
 def widen(
     out: tl.tensor, data: tl.tensor, scale: tl.tensor, zero: tl.tensor, first: int, count: int,
-    COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    COLUMNS: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(PDL)
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)

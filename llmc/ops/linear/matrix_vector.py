@@ -1,8 +1,8 @@
-"""The product of one token, which needs no tensor cores: each program multiplies and sums a few rows in float32.
+"""The product of one token, without tensor cores: each program multiplies and sums a few rows in float32.
 
-A quantised matrix is read so fast that instructions become the limit, at about five for each weight. So a code
-is never converted: masked in place, it already is a subnormal float32, and the input makes up for its size.
-Zero points and scales are applied once to each run of eight weights.
+A quantised matrix is read so fast that instructions become the limit, at about five for each weight. So a
+code is never converted: masked in place, it already is a subnormal float32, and the input makes up for its
+size. Zero points and scales are applied once to each run of eight weights.
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ def _runs(start: int, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _groups(rows: tl.tensor, start: int, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _groups(
+    rows: tl.tensor, start: int, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Where the scale of each row's runs lies."""
     first = rows.to(tl.int64)[:, None] * (COLUMNS // GROUP)
     return first + _runs(start, COLUMNS, BLOCK)[None, :] // (GROUP // RUN)
@@ -35,8 +37,9 @@ def _groups(rows: tl.tensor, start: int, COLUMNS: tl.constexpr, GROUP: tl.conste
 
 @triton.jit
 def _load_tile(
-    data: tl.tensor, rows: tl.tensor, start: int, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
+    data: tl.tensor, rows: tl.tensor, start: int,
+    COLUMNS: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Weights, or for integer formats a word of codes for each run.
 
     Claiming no more alignment than a run has gives each thread one run, beside its eight inputs. Wider loads
@@ -117,8 +120,9 @@ def matrix_vector(
             values = affine((values - mean) * shrink, gain, shift, columns, live)
         total += _products(tile, values, scale, zero, rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
         if GATED:
-            up_rows = OUTPUTS + rows
-            up_total += _products(up_tile, values, scale, zero, up_rows, start, COLUMNS, FORMAT, GROUP, BLOCK)
+            up_total += _products(
+                up_tile, values, scale, zero, OUTPUTS + rows, start, COLUMNS, FORMAT, GROUP, BLOCK
+            )  # fmt: skip
     y, up = tl.sum(total, 1)[None, :], tl.sum(up_total, 1)[None, :]
     if LATE:
         shrink = tl.rsqrt(tl.sum(squares) / INPUTS + eps)

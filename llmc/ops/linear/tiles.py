@@ -37,7 +37,9 @@ def usual_tiles(op: FoldedProduct, tokens: int, outputs: int, columns: int, elem
     return Tiles(1, 2 if op.gated else 4, block)
 
 
-def other_tiles(op: FoldedProduct, tokens: int, outputs: int, columns: int, element_bytes: int) -> list[Tiles]:
+def other_tiles(
+    op: FoldedProduct, tokens: int, outputs: int, columns: int, element_bytes: int,
+) -> list[Tiles]:  # fmt: skip
     """For quantised matrices: no widened copy, and columns split where rows alone leave the GPU idle."""
     if op.format == "dense" or tokens == 1 or element_bytes != 2:
         return []

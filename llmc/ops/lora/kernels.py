@@ -65,8 +65,8 @@ def _slots_of(adapters: tl.tensor, token: tl.tensor, tokens: int) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _shrink(
-    low: tl.tensor, x: tl.tensor, adapters: tl.tensor, down: tl.tensor, tokens: int, x_stride: int, first: int,
-    RANK: tl.constexpr, INPUTS: tl.constexpr, LOOKUP: tl.constexpr, SPLITS: tl.constexpr,
+    low: tl.tensor, x: tl.tensor, adapters: tl.tensor, down: tl.tensor, tokens: int, x_stride: int,
+    first: int, RANK: tl.constexpr, INPUTS: tl.constexpr, LOOKUP: tl.constexpr, SPLITS: tl.constexpr,
     TOKENS: tl.constexpr, RANKS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`low[split, token]` is one share of the inputs' product with the token's own `down`."""

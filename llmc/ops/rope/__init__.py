@@ -26,9 +26,12 @@ class Rope(Op):
 
     def lower(self, b: Lowering, positions: Value, frequencies: Value) -> Sequence[Value]:
         angles = b.Mul(b.Unsqueeze(b.cast(positions, DataType.FLOAT), [1]), frequencies)
-        return [b.Mul(b.Concat(b.Cos(angles), b.Sin(angles), axis=1), b.constant(self.scale, DataType.FLOAT))]
+        turns = b.Concat(b.Cos(angles), b.Sin(angles), axis=1)
+        return [b.Mul(turns, b.constant(self.scale, DataType.FLOAT))]
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, positions: Tensor, frequencies: Tensor) -> None:
+    def launch(
+        self, outputs: Sequence[Tensor], scratch: Tensor, positions: Tensor, frequencies: Tensor,
+    ) -> None:  # fmt: skip
         from llmc.ops.rope.kernels import rope
 
         rope(outputs[0], positions, frequencies, self.scale)
