@@ -3,8 +3,8 @@
 from llmc.text.tokenizer import Tokenizer, check_text
 from llmc.text.vocabulary import Pair
 
-_CHUNK = 1 << 14  # characters
-_SEAM_TOKENS = 8  # more than cutting a text in two can add to its tokens
+_SHORT = 1 << 14  # characters that are quick to tokenise
+_SEAM_TOKENS = 1024  # a cut through a long token may leave one for each of its characters
 _FAR_END = 256  # characters that stay of the end that is cut, for the special tokens there
 
 
@@ -15,17 +15,16 @@ def character_limit(tokens: int) -> int:
 
 def excerpt(tokenizer: Tokenizer, text: str, tokens: int, keep_end: bool) -> str:
     """`text` itself if it may fit in `tokens`. Else a shorter text with the same first, or last, `tokens`."""
-    if len(text) <= 8 * tokens + _CHUNK:
+    if len(text) <= 8 * tokens + _SHORT:
         return text
     check_text(text)
-    read = found = 0
-    while found <= tokens + _SEAM_TOKENS and read < character_limit(tokens):
-        if read + _CHUNK + _FAR_END >= len(text):
-            return text
-        start = len(text) - read - _CHUNK if keep_end else read
-        found += max(0, len(tokenizer.encode(text[start : start + _CHUNK])) - _SEAM_TOKENS)
-        read += _CHUNK
-    return text[:_FAR_END] + text[-read:] if keep_end else text[:read] + text[-_FAR_END:]
+    size, most, wanted = tokens + _SHORT, character_limit(tokens), tokens + _SEAM_TOKENS
+    while size + _FAR_END < len(text):
+        part = text[-size:] if keep_end else text[:size]
+        if size == most or (found := len(tokenizer.encode(part))) >= wanted:
+            return text[:_FAR_END] + part if keep_end else part + text[-_FAR_END:]
+        size = min(most, int(1.25 * size * wanted / max(found, 1)))
+    return text
 
 
 def cut_pair(pair: Pair, tokens: int, keep_end: bool) -> Pair:

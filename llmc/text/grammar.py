@@ -1,7 +1,8 @@
 """Which tokens may come next under a grammar, as bit masks over the model's vocabulary. llguidance decides."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,10 @@ from llmc.text.options import refusal
 from llmc.text.tokenizer import Tokenizer
 from llmc.text.vocabulary import library_errors
 from llmc.weights.recipes import Array
+
+# llguidance recurses along a chain of references, and the longest that a request may hold overflows a usual stack.
+_STACK_BYTES = 512 << 20
+_stack_lock = threading.Lock()
 
 
 class Matcher:
@@ -59,7 +64,7 @@ class Matcher:
 
 
 class Grammars:
-    """Compiles grammars for one model, in the caller's thread. Safe to share between threads."""
+    """Compiles grammars for one model, while their callers wait. Safe to share between threads."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int):
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
@@ -77,10 +82,9 @@ class Grammars:
             raise refusal(name, "needs a token to end with, and this model has no EOS. Give `stop_token_ids`.")
         with self._lock:  # so that a burst of first requests indexes the vocabulary once
             tokens = self._tokens(ends)
+        limits = library.LLParserLimits(verbose_errors=False)
         with library_errors(f"`{name}` cannot be enforced"):
-            matcher = library.LLMatcher(
-                tokens, source, log_level=0, limits=library.LLParserLimits(verbose_errors=False)
-            )
+            matcher = _with_deep_stack(lambda: library.LLMatcher(tokens, source, log_level=0, limits=limits))
             matcher.compute_bitmask()  # some limits show only now
         compiled = Matcher(matcher, ends, name)
         compiled._check()
@@ -126,6 +130,17 @@ class _Spellings:
             ids.append(self._ids[data[:size]])
             data = data[size:]
         return ids
+
+
+def _with_deep_stack(function: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(function)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _reason(error: str) -> str:

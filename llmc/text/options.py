@@ -11,6 +11,7 @@ from llmc.base.errors import LlmcError, brief
 
 MAX_TOOLS = 512
 MAX_OPTION_CHARACTERS = 1 << 20  # of each option, as JSON
+MAX_GRAMMAR_CHARACTERS = 1 << 17  # which bounds how deep its compiler recurses
 CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
 _TOOL_EXAMPLE = '{"type": "function", "function": {"name": "find", "parameters": {...}}}'
 _KINDS: dict[str, tuple[Any, str]] = {
@@ -104,8 +105,9 @@ def _check_data(name: str, value: object, kind: Any, description: str) -> None:
         text.encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise refusal(name, f"may hold only what JSON can: {error}.") from None
-    if len(text) > MAX_OPTION_CHARACTERS:
-        raise refusal(name, f"has {len(text):,} characters, over the limit of {MAX_OPTION_CHARACTERS:,}.")
+    limit = MAX_GRAMMAR_CHARACTERS if name == "grammar" else MAX_OPTION_CHARACTERS
+    if len(text) > limit:
+        raise refusal(name, f"has {len(text):,} characters, over the limit of {limit:,}.")
 
 
 def _function(tool: object) -> Mapping[str, Any]:

@@ -157,3 +157,9 @@ def test_refusals_name_the_parameter(reader, keywords, cause):
     with pytest.raises(LlmcError, match=cause) as caught:
         answers_of(reader, **keywords)
     assert caught.value.parameter in keywords
+
+
+def test_deepest_grammar_that_fits_the_limit_compiles(reader):
+    rules = "".join(f"r{i}:{'(' * 25}r{i + 1}{')' * 25}\n" for i in range(2000))
+    answers = answers_of(reader, grammar=f'start: r0\n{rules}r2000: "a"')
+    assert walk(answers, random.Random(0)).text == "a"

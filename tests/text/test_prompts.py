@@ -52,6 +52,12 @@ def test_truncation_reads_only_the_end_that_stays(counted, head, as_chat):
     assert long == short and sum(lengths) < 60_000
 
 
+def test_long_tokens_do_not_count_as_many(tmp_path):
+    word = "the quick fox " * 20
+    reader = reader_of(write_tokenizer(tmp_path, extra_special_tokens=[word]))
+    assert len(reader.read(word * 500, "embed").tokens) == 501
+
+
 def test_long_text_of_few_tokens_is_read_whole(tmp_path):
     reader = reader_of(write_word_pieces(tmp_path))
     assert reader.read("the" + " " * 99_000 + "fox", "embed") == reader.read("the fox", "embed")

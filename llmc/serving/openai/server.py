@@ -5,7 +5,7 @@ import ipaddress
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
@@ -15,7 +15,9 @@ import uvicorn
 from llmc.base.errors import LlmcError, warn
 from llmc.format.manifest import read_manifest
 from llmc.format.options import LoadOptions
+from llmc.runtime.requests import GenerateRequest
 from llmc.runtime.runtime import Runtime
+from llmc.runtime.sampling import SamplingParams
 from llmc.serving.openai.app import create_app
 
 _THREADS = 32  # that tokenise and compile grammars: enough that a few slow requests leave room for the others
@@ -101,7 +103,10 @@ def _open_engines(stack: ExitStack, folders: Sequence[tuple[str, Path]], load: L
         own = replace(load, memory_fraction=load.memory_fraction / sharers)
         if any(generates) and not generates[index]:
             own = replace(own, draft=None, draft_tokens=None)
-        engines[name] = stack.enter_context(Runtime(folder, own))
+        engines[name] = runtime = stack.enter_context(Runtime(folder, own))
+        # The first grammar indexes the vocabulary, which would pause every stream. The request is never started.
+        with suppress(LlmcError):
+            runtime.prepare(GenerateRequest([0], SamplingParams(regex="a")))
     return engines
 
 
