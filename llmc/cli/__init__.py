@@ -18,14 +18,15 @@ from llmc.cli.generate import generate
 from llmc.cli.golden import golden
 from llmc.cli.inspect import inspect
 from llmc.cli.output import guard_streams, note
-from llmc.cli.readouts import classify, embed
+from llmc.cli.readouts import classify, embed, rerank
+from llmc.cli.serve import serve
 from llmc.cli.triton import triton
 
 _INTERRUPTED, _BROKEN_PIPE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 @click.group(
-    commands=[build, generate, embed, classify, golden, triton, inspect, bench],
+    commands=[build, generate, embed, classify, rerank, golden, serve, triton, inspect, bench],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="llmc")

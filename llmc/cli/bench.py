@@ -17,6 +17,8 @@ _LABELS = {
     "input_tokens_per_second": "input tokens/s",
     "memory_bandwidth_gb_per_second": "memory bandwidth, GB/s",
     "bandwidth_percent": "decode's share of it, %",
+    "acceptance_percent": "acceptance, %",
+    "tokens_per_step": "tokens of a sequence per step",
 }
 
 
@@ -26,9 +28,10 @@ _LABELS = {
 @click.option("--input-tokens", type=click.IntRange(1), default=128)
 @click.option("--output-tokens", type=click.IntRange(2), default=128)
 @click.option("--runs", type=click.IntRange(1), default=3, help="The median is reported, after one run to warm up.")
+@click.option("--prompt", help="A text in place of the random tokens, on which a draft would mostly miss.")
 @json_option
 @load_options
-def bench(folder: Path, as_json: bool, load: LoadOptions, **workload: int) -> None:
+def bench(folder: Path, prompt: str | None, as_json: bool, load: LoadOptions, **workload: int) -> None:
     """Time an engine on random tokens, against the memory bandwidth measured in the same run.
 
     An engine that does not generate is timed on `embed`.
@@ -40,7 +43,7 @@ def bench(folder: Path, as_json: bool, load: LoadOptions, **workload: int) -> No
     from llmc.tools.bench import Workload, measure
 
     with opened(folder, replace(load, prefix_caching=False), "embed") as runtime:
-        figures = measure(runtime, Workload(**workload))
+        figures = measure(runtime, Workload(**workload), prompt)
     if as_json:
         print(json.dumps(figures))
     else:

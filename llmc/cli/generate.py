@@ -1,19 +1,38 @@
 """`llmc generate`."""
 
-from collections.abc import Callable
-from dataclasses import asdict, replace
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from llmc.cli.options import engine_argument, input_options, json_option, load_options, opened
-from llmc.cli.requests import Requests, print_record
+from llmc.base.errors import printable
+from llmc.base.files import parse_json, read_text
+from llmc.cli.options import adapter_name, engine_argument, input_options, json_option, load_options, opened
+from llmc.cli.prompts import Prompts, print_record
 from llmc.format.options import LoadOptions
+from llmc.format.prompt_files import Line
 
 if TYPE_CHECKING:
     from llmc.runtime.completion import Completion
-    from llmc.runtime.jobs import Job
+
+
+def _text_file(path: str) -> str:
+    return read_text(Path(path).expanduser())
+
+
+def _json_file(path: str) -> Any:
+    return parse_json(_text_file(path), path)
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a token id and a number, as in 42=-1.5.") from None
 
 
 @click.command()
@@ -21,6 +40,16 @@ if TYPE_CHECKING:
 @click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send each text as a user's message, through the chat template.")
 @click.option("--system", help="A system message to put before it; implies --chat.")
+@click.option("--tools", type=_json_file, metavar="FILE", help="A JSON list of tools to offer; implies --chat.")
+@click.option("--tool-choice", default="auto", help="auto, none, required or a tool's name.")
+@click.option("--parallel-tool-calls/--no-parallel-tool-calls", default=True, help="Allow several calls in an answer.")
+@click.option("--chat-template-kwargs", type=json.loads, metavar="JSON", help="Template variables; implies --chat.")
+@click.option("--continue-final-message", is_flag=True, help="Go on with a chat's last message, and start no new one.")
+@click.option("--parse-response", is_flag=True, help="Take the reasoning out of the text, as --tools does.")
+@click.option("--json-schema", type=_json_file, metavar="FILE", help="Answer with JSON that follows this schema.")
+@click.option("--regex", help="Answer with text that matches this as a whole.")
+@click.option("--grammar", type=_text_file, metavar="FILE", help="Answer in this Lark or GBNF grammar.")
+@click.option("--choice", "choices", multiple=True, help="Answer with one of these texts. Repeat it for each.")
 @input_options
 @json_option
 @click.option("--max-tokens", type=int, default=256)
@@ -38,6 +67,8 @@ if TYPE_CHECKING:
 @click.option("--presence-penalty", type=float, default=0.0)
 @click.option("--frequency-penalty", type=float, default=0.0)
 @click.option("--logprobs", type=int, help="With --json: each token's log-probability, and the likeliest N tokens'.")
+@click.option("--prompt-logprobs", type=int, help="With --json: the same for the prompt's tokens.")
+@click.option("--logit-bias", type=_bias, metavar="ID=BIAS", multiple=True, help="Add to a logit. May be repeated.")
 @load_options
 def generate(
     folder: Path,
@@ -49,7 +80,7 @@ def generate(
     adapter: Path | None,
     as_json: bool,
     load: LoadOptions,
-    **sampling: Any,
+    **keywords: Any,
 ) -> None:
     """Continue PROMPT, or each prompt of --input. An engine without a tokenizer prints token ids.
 
@@ -57,32 +88,59 @@ def generate(
     Example:
       llmc generate engine --chat "What is a compiler?" --temperature 0.7 --seed 1
     """
+    from llmc.runtime.requests import GenerateRequest
     from llmc.runtime.sampling import SamplingParams
 
-    params = replace(SamplingParams.read(sampling), adapter=str(adapter) if adapter else None)
-    requests = Requests([] if prompt is None else [prompt], input_path, input_format, as_json)
+    keywords["adapter"] = adapter_name(adapter)
+    keywords["choices"] = keywords["choices"] or None
+    keywords["logit_bias"] = dict(keywords["logit_bias"]) or None
+    params = SamplingParams.read(keywords)
+    prompts = Prompts([] if prompt is None else [prompt], input_path, input_format, as_json)
+    chat = chat or any(given is not None for given in (system, params.tools, params.chat_template_kwargs))
 
-    def as_asked(given: Any) -> Any:
-        if isinstance(given, str) and (chat or system is not None):
-            given = [{"role": "user", "content": given}]
-        is_chat = isinstance(given, list) and isinstance(given[0], dict)
-        if system is not None and is_chat and given[0].get("role") != "system":
-            return [{"role": "system", "content": system}, *given]
-        return given
+    def request_of(line: Line, stream: bool = False) -> GenerateRequest:
+        own = SamplingParams.read(keywords | line.params) if line.params else params
+        return GenerateRequest(_as_chat(line.prompt, system) if chat else line.prompt, own, stream)
 
     with opened(folder, load, "generate", adapter) as runtime:
         if prompt is not None and not as_json and params.n == 1:
-            for delta in runtime.stream(as_asked(prompt), params):
-                print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
+            _print_sample(runtime.submit(request_of(Line(1, prompt), stream=True)))
             return
-
-        def make_jobs(given: Any, deliver: Callable[["Completion | Exception"], None]) -> list["Job"]:
-            return runtime.generations(as_asked(given), params, False, deliver)
-
-        for line, completions in requests.run(runtime, make_jobs, params.n):
-            for completion in completions or ():
+        for line, samples in prompts.run(runtime, request_of, params.n):
+            for sample in samples or ():
                 if as_json:
-                    print_record(line, asdict(completion))
+                    print_record(line, asdict(sample))
+                elif runtime.prompts.tokenizer:
+                    _print_sample([sample])
                 else:
-                    print(completion.text if runtime.prompts.tokenizer else completion.token_ids, flush=True)
-    requests.finish()
+                    print(sample.token_ids, flush=True)
+    prompts.finish()
+
+
+def _as_chat(given: Any, system: str | None) -> Any:
+    """Token ids stay as they are, and a chat keeps a system message of its own."""
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}]
+    if system is not None and isinstance(given[0], dict) and given[0].get("role") != "system":
+        return [{"role": "system", "content": system}, *given]
+    return given
+
+
+def _print_sample(deltas: Iterable["Completion"]) -> None:
+    """Its text, then each call as a line of JSON. Reasoning is no result, so it goes to standard error."""
+    calls: list[dict[str, Any]] = []
+    has_text = reasoning = False
+    for delta in deltas:
+        if delta.reasoning:
+            reasoning = True
+            click.echo(printable(delta.reasoning), err=True, nl=False)
+        if reasoning and (delta.text or delta.finish_reason):
+            reasoning = False
+            click.echo(err=True)
+        print(delta.text, end="", flush=True)
+        has_text = has_text or bool(delta.text)
+        calls += delta.tool_calls or ()
+    if has_text or not calls:
+        print(flush=True)
+    for call in calls:
+        print(json.dumps(call), flush=True)

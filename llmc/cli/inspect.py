@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from llmc.base.memory import format_bytes
-from llmc.cli.options import json_option, shape_options
-from llmc.cli.output import print_facts
+from llmc.cli.options import adapter_slot_options, json_option, shape_options
+from llmc.cli.output import one_line, print_facts
 from llmc.format.options import BuildOptions
 
 _LABELS = {
@@ -16,6 +16,8 @@ _LABELS = {
     "cache_bytes_per_token": "cache per token",
     "memory_bytes": "memory needed (weights and one full sequence)",
     "gpu_bytes": "free on each GPU (assumed)",
+    "fits": "fits, with one full sequence",
+    "longest_sequence": "longest sequence that fits",
     "cache_tokens": "cache capacity in tokens",
     "sent_bytes_per_token": "sent per token (all ranks)",
     "disk_bytes": "on disk",
@@ -31,6 +33,7 @@ _RANK_LABELS = {
 @click.command()
 @click.argument("model", metavar="DIR|MODEL")
 @shape_options
+@adapter_slot_options
 @click.option("--gpu-memory", type=float, default=78, help="GiB free on each GPU, for the cache's capacity.")
 @json_option
 def inspect(model: str, gpu_memory: float, as_json: bool, **options: Any) -> None:
@@ -47,15 +50,23 @@ def inspect(model: str, gpu_memory: float, as_json: bool, **options: Any) -> Non
     facts = describe(model, BuildOptions(**options), gpu_memory)
     if as_json:
         print(json.dumps(facts))
-    else:
-        ranks = facts.pop("ranks", [])
-        print_facts(facts, _LABELS)
-        if ranks:
-            _print_ranks(ranks)
+        return
+    ranks, followed = facts.pop("ranks", []), facts.pop("followed")
+    facts["prompts"] = {name: repr(text) for name, text in facts["prompts"].items()}
+    print_facts(facts, _LABELS)
+    if followed:
+        print("\nfollowed")
+        for file, settings in followed.items():
+            print(" ", one_line(f"{file}: {'; '.join(settings)}" if settings else file))
+    if ranks:
+        _print_ranks(ranks)
 
 
 def _print_ranks(ranks: list[dict[str, int]]) -> None:
     rows = [[_RANK_LABELS.get(name, name) for name in ranks[0]]]
-    rows += [[format_bytes(value) if "bytes" in name else str(value) for name, value in rank.items()] for rank in ranks]
+    for rank in ranks:
+        rows.append([format_bytes(value) if "bytes" in name else str(value) for name, value in rank.items()])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("", *("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")
+    print()
+    for row in rows:
+        print("  ".join(map(str.rjust, row, widths)))

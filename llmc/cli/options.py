@@ -41,6 +41,11 @@ shape_options = _stacked(
     click.option("--revision", help="A branch, tag or commit of a hub id."),
 )
 
+adapter_slot_options = _stacked(
+    click.option("--adapter-slots", type=int, default=0, help="Room for this many adapters, loaded while running."),
+    click.option("--adapter-rank", type=int, default=16, help="The highest rank of such an adapter."),
+)
+
 input_options = _stacked(
     click.option("--input", "input_path", metavar="FILE", help="Text or JSON Lines, a prompt a line; - is stdin."),
     click.option("--input-format", type=choice(FORMATS), default="auto"),
@@ -56,21 +61,43 @@ _LOAD_OPTIONS: dict[str, dict[str, Any]] = {
     "max_batch_size": {"type": int, "help": "Sequences in one step."},
     "prefix_caching": {"default": True, "help": "Reuse the cache of prompts that start alike."},
     "threads": {"type": int, "help": "Threads of the cpu target."},
+    "verify": {"default": True, "help": "Check the engine's files by their digests, and not by size alone."},
 }
+_DRAFT_OPTIONS: dict[str, dict[str, Any]] = {
+    "draft": {
+        "metavar": "DIR|ngram",
+        "help": "Guess tokens with this engine, or from the prompt. Changes speed alone.",
+    },
+    "draft_tokens": {"type": int, "help": "The most guesses that one step checks for a sequence."},
+}
+
+
+def _load_options(table: dict[str, dict[str, Any]], command: Command) -> Command:
+    @functools.wraps(command)
+    def gathered(**values: Any) -> Any:
+        load = LoadOptions(**{name: values.pop(name) for name in table})
+        return command(load=load, **values)
+
+    def option(name: str) -> Callable[[Command], Command]:
+        flag, settings = name.replace("_", "-"), table[name]
+        is_switch = settings.get("default") is True
+        return click.option(f"--{flag}/--no-{flag}" if is_switch else f"--{flag}", **settings)
+
+    return _stacked(*map(option, table))(gathered)
 
 
 def load_options(command: Command) -> Command:
     """Adds the keywords of `llmc.load` as flags. The command gets them together, as `load: LoadOptions`."""
+    return _load_options(_LOAD_OPTIONS | _DRAFT_OPTIONS, command)
 
-    @functools.wraps(command)
-    def gathered(**values: Any) -> Any:
-        return command(load=LoadOptions(**{name: values.pop(name) for name in _LOAD_OPTIONS}), **values)
 
-    def option(name: str) -> Callable[[Command], Command]:
-        flag, settings = name.replace("_", "-"), _LOAD_OPTIONS[name]
-        return click.option(f"--{flag}/--no-{flag}" if settings.get("default") is True else f"--{flag}", **settings)
+def reading_load_options(command: Command) -> Command:
+    """Likewise for a command that does not generate, and so has no use for a draft."""
+    return _load_options(_LOAD_OPTIONS, command)
 
-    return _stacked(*map(option, _LOAD_OPTIONS))(gathered)
+
+def adapter_name(adapter: Path | None) -> str | None:
+    return str(adapter) if adapter else None
 
 
 @contextmanager
@@ -82,5 +109,5 @@ def opened(folder: Path, load: LoadOptions, head: str, adapter: Path | None = No
     read_manifest(folder).check_head(head)
     with Runtime(folder, load) as runtime:
         if adapter:
-            runtime.adapters.load(str(adapter), adapter)
+            runtime.adapters.load(str(adapter), adapter.expanduser())
         yield runtime

@@ -1,91 +1,117 @@
-"""`llmc embed` and `llmc classify`."""
+"""`llmc embed`, `llmc classify` and `llmc rerank`."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from llmc.cli.options import PATH, engine_argument, input_options, json_option, load_options, opened
+from llmc.cli.options import (
+    PATH,
+    adapter_name,
+    engine_argument,
+    input_options,
+    json_option,
+    opened,
+    reading_load_options,
+)
 from llmc.cli.output import one_line
-from llmc.cli.requests import Requests, print_record
+from llmc.cli.prompts import Prompts, print_record
 from llmc.format.options import LoadOptions
 from llmc.format.prompt_files import Line
 
 if TYPE_CHECKING:
-    from llmc.runtime.runtime import Runtime
+    from llmc.format.manifest import Classifier
+    from llmc.runtime.requests import ReadRequest
+    from llmc.weights.recipes import Array
 
 
-def _read(
-    runtime: "Runtime", requests: Requests, head: str, truncate: bool, adapter: Path | None
-) -> Iterator[tuple[Line, Any]]:
-    name = str(adapter) if adapter else None
-    results = requests.run(runtime, lambda given, deliver: [runtime.readout(head, given, deliver, truncate, name)])
-    return ((line, arrays[0] if arrays else None) for line, arrays in results)
+def _requests(head: str, adapter: Path | None, keywords: dict[str, Any]) -> Callable[[Line], "ReadRequest"]:
+    """A line's own keywords come before the command's."""
+    from llmc.runtime.requests import ReadRequest
+
+    shared = {name: value for name, value in keywords.items() if value is not None}
+    shared["adapter"] = adapter_name(adapter)
+    return lambda line: ReadRequest.read(head, line.prompt, shared | line.params)
 
 
 @click.command()
 @engine_argument
 @click.argument("texts", metavar="[TEXT]...", nargs=-1)
 @input_options
+@click.option("--prompt-name", help="Put this one of the checkpoint's prompts, such as query, before each text.")
+@click.option("--dimensions", type=int, help="Keep this many leading values of each vector.")
+@click.option("--normalize/--no-normalize", default=None, help="Scale each vector to length 1.  [default: normalize]")
 @click.option("--per-token", is_flag=True, help="The state of every token, not pooled and not normalised.")
 @click.option("-o", "--out", type=PATH, metavar="FILE", help="Write a .npy, .npz or .jsonl file.")
 @json_option
-@load_options
+@reading_load_options
 def embed(
     folder: Path,
     texts: tuple[str, ...],
     input_path: str | None,
     input_format: str,
-    truncate: bool,
     adapter: Path | None,
     per_token: bool,
     out: Path | None,
     as_json: bool,
     load: LoadOptions,
+    **keywords: Any,
 ) -> None:
-    """Print an L2-normalised embedding of each TEXT, or of each prompt of --input.
+    """Print the embedding of each TEXT, or of each prompt of --input.
 
     \b
     Example:
       llmc embed engine "a first text" "a second text" -o vectors.npy
     """
-    from llmc.cli.vectors import vector_file
+    from llmc.tools.vector_files import vector_file
 
     head, key = ("hidden", "hidden") if per_token else ("embed", "embedding")
-    requests = Requests(texts, input_path, input_format, as_json)
+    prompts = Prompts(texts, input_path, input_format, as_json)
+    if per_token and any(keywords[name] is not None for name in ("prompt_name", "dimensions", "normalize")):
+        raise click.UsageError("--prompt-name, --dimensions and --normalize shape a pooled vector, not --per-token.")
     if out and input_path not in (None, "-") and out.exists() and out.samefile(input_path):
         raise click.UsageError(f"{out} is the input too. Write to another file.")
-    with vector_file(out, key) if out else nullcontext() as file, opened(folder, load, head, adapter) as runtime:
-        for line, array in _read(runtime, requests, head, truncate, adapter):
+    with ExitStack() as stack:
+        file = stack.enter_context(vector_file(out, key)) if out else None
+        runtime = stack.enter_context(opened(folder, load, head, adapter))
+        width = runtime.manifest.hidden_size if per_token else runtime.embedder.width(keywords["dimensions"])
+        for line, array in prompts.run(runtime, _requests(head, adapter, keywords)):
             if file:
-                file.add(line, array, runtime.manifest.hidden_size)
+                file.add(line, array, width)
             if array is not None and as_json:
                 print_record(line, {key: array.tolist()})
             elif array is not None and not file:
-                rows = (" ".join(map(str, row)) for row in array.reshape(-1, array.shape[-1]))
-                print("\n".join(rows), end="\n\n" if per_token else "\n", flush=True)
-        if requests.failed == requests.total:
-            requests.finish()  # before an empty result takes the place of an earlier file
-    requests.finish()
+                _print_rows(array)
+        if prompts.failed == prompts.total:
+            prompts.finish()  # before an empty result takes the place of an earlier file
+    prompts.finish()
+
+
+def _print_rows(array: "Array") -> None:
+    """A blank line follows the rows of one prompt's tokens."""
+    rows = (" ".join(map(str, row)) for row in array.reshape(-1, array.shape[-1]))
+    print("\n".join(rows), end="\n" * array.ndim, flush=True)
 
 
 @click.command()
 @engine_argument
 @click.argument("texts", metavar="[TEXT]...", nargs=-1)
 @input_options
+@click.option("--text-pair", metavar="TEXT", help="Classify each TEXT as a pair, with this as its second text.")
 @json_option
-@load_options
+@reading_load_options
 def classify(
     folder: Path,
     texts: tuple[str, ...],
     input_path: str | None,
     input_format: str,
-    truncate: bool,
     adapter: Path | None,
+    text_pair: str | None,
     as_json: bool,
     load: LoadOptions,
+    **keywords: Any,
 ) -> None:
     """Print the best label of each TEXT, then every label's probability and raw score.
 
@@ -93,22 +119,73 @@ def classify(
     Example:
       llmc classify classifier "The parcel never came." --json
     """
-    requests = Requests(texts, input_path, input_format, as_json)
+    if text_pair is not None and not texts:
+        raise click.UsageError('--text-pair goes with TEXT. In a file, write {"text": ..., "text_pair": ...}.')
+    given = texts if text_pair is None else [(text, text_pair) for text in texts]
+    prompts = Prompts(given, input_path, input_format, as_json)
     with opened(folder, load, "classify", adapter) as runtime:
-        classifier = runtime.manifest.classifier
-        assert classifier
-        for line, scores in _read(runtime, requests, "classify", truncate, adapter):
-            if scores is None:
-                continue
-            labels, probabilities = classifier.labels, classifier.probabilities(scores.tolist())
-            best = labels[scores.argmax()]
-            if as_json:
-                record = {"label": best, "labels": labels, "scores": scores.tolist(), "probabilities": probabilities}
-                print_record(line, record)
-            else:
-                columns = (
-                    f"{label}: {p:.4f} (score {score:.4f})"
-                    for label, p, score in zip(labels, probabilities, scores, strict=True)
-                )
-                print("\t".join(map(one_line, (best, *columns))), flush=True)
-    requests.finish()
+        assert runtime.manifest.classifier
+        for line, scores in prompts.run(runtime, _requests("classify", adapter, keywords)):
+            if scores is not None:
+                _print_scores(line, runtime.manifest.classifier, scores.tolist(), as_json)
+    prompts.finish()
+
+
+def _print_scores(line: Line, classifier: "Classifier", scores: list[float], as_json: bool) -> None:
+    labels, probabilities = classifier.labels, classifier.probabilities(scores)
+    best = labels[scores.index(max(scores))]
+    if as_json:
+        print_record(line, {"label": best, "labels": labels, "scores": scores, "probabilities": probabilities})
+        return
+    rows = zip(labels, probabilities, scores, strict=True)
+    cells = [f"{label}: {probability:.4f} (score {score:.4f})" for label, probability, score in rows]
+    print("\t".join(map(one_line, [best, *cells])), flush=True)
+
+
+@click.command()
+@engine_argument
+@click.argument("query")
+@click.argument("documents", metavar="[DOCUMENT]...", nargs=-1)
+@input_options
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Print only the best N.")
+@json_option
+@reading_load_options
+def rerank(
+    folder: Path,
+    query: str,
+    documents: tuple[str, ...],
+    input_path: str | None,
+    input_format: str,
+    adapter: Path | None,
+    top: int | None,
+    as_json: bool,
+    load: LoadOptions,
+    **keywords: Any,
+) -> None:
+    """Score each DOCUMENT, or each line of --input, against QUERY, and print them with the best first.
+
+    Each has its raw score, then its place in the input from 0.
+
+    \b
+    Example:
+      llmc rerank reranker "Who wrote it?" "It was written by Ada." "It rained."
+    """
+    from llmc.runtime.requests import ReadRequest, rerank_pairs
+
+    prompts = Prompts(documents, input_path, input_format, as_json)
+    classifying = _requests("classify", adapter, keywords)
+
+    def request_of(line: Line) -> ReadRequest:
+        (pair,) = rerank_pairs(runtime.manifest, query, [line.prompt])
+        return classifying(Line(line.number, pair, params=line.params))
+
+    with opened(folder, load, "classify", adapter) as runtime:
+        rerank_pairs(runtime.manifest, query, [])  # a wrong engine is refused once, and not at every line
+        results = enumerate(prompts.run(runtime, request_of))
+        scored = [(float(scores[0]), index, line) for index, (line, scores) in results if scores is not None]
+    for score, index, line in sorted(scored, key=lambda row: -row[0])[:top]:
+        if as_json:
+            print_record(line, {"index": index, "score": score, "document": line.prompt})
+        else:
+            print(f"{score:.4f}\t{index}\t{one_line(str(line.prompt))}")
+    prompts.finish()

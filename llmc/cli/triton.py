@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from llmc.cli.options import PATH, engine_argument, load_options
+from llmc.cli.output import note
 from llmc.format.options import LoadOptions
 
 
@@ -47,5 +48,5 @@ def triton(
         folders[adapter_name] = Path(path).expanduser()
     chosen = None if heads is None else list(dict.fromkeys(head.strip().lower() for head in heads.split(",")))
     done = export(folder, out, name, chosen, replace(load, max_waiting=max_waiting), folders)
-    click.echo(f"Wrote version {done.version} of {', '.join(done.models)} into {out}.", err=True)
+    note(f"Wrote version {done.version} of {', '.join(done.models)} into {out}.")
     print(instructions(done, out))

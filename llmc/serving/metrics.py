@@ -27,6 +27,8 @@ STATS = {
     "prefix_hit_tokens": Metric("llmc_prefix_hit_tokens_total", "Tokens found in the prefix cache"),
     "preemptions": Metric("llmc_preemptions_total", "Sequences sent back to wait because the pool ran out"),
     "generated_tokens": Metric("llmc_generated_tokens_total", "Tokens generated"),
+    "drafted_tokens": Metric("llmc_drafted_tokens_total", "Tokens that a draft guessed"),
+    "accepted_tokens": Metric("llmc_accepted_tokens_total", "Guessed tokens that were right"),
 }
 
 # Histograms, with the buckets `SECONDS`.

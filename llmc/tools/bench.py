@@ -1,9 +1,7 @@
 """Times an engine, from the call to the last result on the caller's side."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from queue import SimpleQueue
 from statistics import median
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from llmc.base.errors import LlmcError
+from llmc.runtime.handle import Handle
 from llmc.runtime.requests import GenerateRequest, ReadRequest
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
@@ -25,8 +24,12 @@ class Workload:
     runs: int
 
 
-def measure(runtime: Runtime, work: Workload) -> dict[str, Any]:
+def measure(runtime: Runtime, work: Workload, text: str | None = None) -> dict[str, Any]:
+    """Each prompt is `text`, or else random tokens."""
     manifest, generates = runtime.manifest, "generate" in runtime.manifest.heads
+    tokens = None if text is None else runtime.prompts.read(text, "generate" if generates else "embed").tokens
+    if tokens:
+        work = replace(work, input_tokens=len(tokens))
     length = work.input_tokens + work.output_tokens * generates
     if length > runtime.prompts.max_length:
         raise LlmcError(
@@ -34,14 +37,20 @@ def measure(runtime: Runtime, work: Workload) -> dict[str, Any]:
             "Lower --input-tokens or --output-tokens."
         )
     device, bandwidth = memory_bandwidth(manifest, runtime.options)
-    rng, run = np.random.default_rng(0), _generate if generates else _embed
-    runs = [
-        run(runtime, rng.integers(manifest.vocab_size, size=(work.batch, work.input_tokens)).tolist(), work)
-        for _ in range(1 + work.runs)
-    ][1:]
-    figures = {name: median(figures[name] for figures in runs) for name in runs[0]}
+    rng = np.random.default_rng(0)
+
+    def run() -> dict[str, float]:
+        shape = work.batch, work.input_tokens
+        prompts = [tokens] * work.batch if tokens else rng.integers(manifest.vocab_size, size=shape).tolist()
+        return _generate(runtime, prompts, work) if generates else _read(runtime, prompts, work)
+
+    run()  # to warm up
+    runs = [run() for _ in range(work.runs)]
+    figures = {name: median(one[name] for one in runs) for name in runs[0]}
     figures["memory_bandwidth_gb_per_second"] = bandwidth / 1e9
-    if generates:
+    if runtime.options.draft:  # a step gives several tokens, so tokens do not tell how much was read
+        figures |= _acceptance(runtime.stats())
+    elif generates:
         cache = work.batch * (work.input_tokens + work.output_tokens / 2) * manifest.cache_bytes_per_token
         steps_per_second = figures["decode_tokens_per_second"] / work.batch
         read_per_second = (step_weight_bytes(runtime.folder, manifest) + cache) * steps_per_second
@@ -49,34 +58,43 @@ def measure(runtime: Runtime, work: Workload) -> dict[str, Any]:
     return {"device": device, "target": manifest.target, "dtype": manifest.dtype, **asdict(work), **figures}
 
 
+def _acceptance(stats: dict[str, int]) -> dict[str, float]:
+    drafted, accepted = stats["drafted_tokens"], stats["accepted_tokens"]
+    return {
+        "drafted_tokens": drafted,
+        "accepted_tokens": accepted,
+        "acceptance_percent": 100 * accepted / max(drafted, 1),
+        "tokens_per_step": stats["generated_tokens"] / max(stats["generated_tokens"] - accepted, 1),
+    }
+
+
 def _generate(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dict[str, float]:
     """Decode is timed from the first token of any prompt to the last."""
     params = SamplingParams(max_tokens=work.output_tokens, ignore_eos=True)
     deltas: SimpleQueue[tuple[int, Any]] = SimpleQueue()
-    times: list[list[float]] = [[] for _ in prompts]
+    firsts: dict[int, float] = {}
 
-    def listener(index: int) -> Callable[[Any], None]:
-        return lambda delta: deltas.put((index, delta))
+    def prepare(index: int) -> Handle:
+        request = GenerateRequest(prompts[index], params, stream=True)
+        return runtime.prepare(request, lambda delta: deltas.put((index, delta)))
 
-    start = time.perf_counter()
-    requests = [GenerateRequest(prompt, params, stream=True) for prompt in prompts]
-    with ExitStack() as running:
-        for handle in runtime.start([runtime.prepare(one, listener(index)) for index, one in enumerate(requests)]):
-            running.enter_context(handle)
-        for _ in range(len(prompts) * work.output_tokens):
-            index, delta = deltas.get()
-            if isinstance(delta, Exception):
-                raise delta
-            times[index].append(time.perf_counter() - start)
-    first, last = np.array(times)[:, 0], np.array(times)[:, -1]
+    start, unfinished = time.perf_counter(), len(prompts)
+    runtime.start([prepare(index) for index in range(len(prompts))])
+    while unfinished:
+        index, delta = deltas.get()
+        if isinstance(delta, Exception):
+            raise delta
+        firsts.setdefault(index, time.perf_counter() - start)
+        unfinished -= delta.finish_reason is not None
+    seconds = time.perf_counter() - start
     return {
-        "first_token_ms": 1000 * float(np.median(first)),
-        "decode_tokens_per_second": len(prompts) * (work.output_tokens - 1) / float(last.max() - first.min()),
-        "output_tokens_per_second": len(prompts) * work.output_tokens / float(last.max()),
+        "first_token_ms": 1000 * median(firsts.values()),
+        "decode_tokens_per_second": len(prompts) * (work.output_tokens - 1) / (seconds - min(firsts.values())),
+        "output_tokens_per_second": len(prompts) * work.output_tokens / seconds,
     }
 
 
-def _embed(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dict[str, float]:
+def _read(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dict[str, float]:
     start = time.perf_counter()
     for handle in runtime.submit_all([ReadRequest("embed", prompt) for prompt in prompts]):
         handle.result()

@@ -53,10 +53,12 @@ def _describe_config(model: str, options: BuildOptions, gpu_bytes: int) -> dict[
 
 def _facts(manifest: Manifest, graphs: list[ir.Graph], gpu_bytes: int) -> dict[str, Any]:
     names = ["architecture", "heads", "target", "dtype", "quantization", "kv_dtype", "parameters", "layers"]
-    names += ["hidden_size", "vocab_size", "max_seq_len", "pooling", "adapter_slots", "tp", "pp", "source"]
+    names += ["hidden_size", "vocab_size", "max_seq_len", "pooling", "embedding_size", "adapter_slots"]
+    names += ["tp", "pp", "source", "requires", "sampling_defaults", "followed"]
     weights = sum(map(weight_bytes, graphs))
     return {name: getattr(manifest, name) for name in names} | {
         "labels": manifest.classifier.labels if manifest.classifier else [],
+        "prompts": manifest.text_rules.prompts,
         "ops": dict(Counter(node.op_type for graph in graphs for node in graph).most_common()),
         "weight_bytes": weights,
         "cache_bytes_per_token": manifest.cache_bytes_per_token,

@@ -1,58 +1,68 @@
 """What each rank of an engine needs and sends, calculated from its graph."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from llmc.backends.arena import Arena, sized
 from llmc.backends.cuda.buckets import DEFAULT_SEQUENCES, DEFAULT_TOKENS, largest_shape
-from llmc.backends.executor import room_for_cache
-from llmc.format.graph import cache_bytes_per_token, caches, inputs
+from llmc.backends.pools import room_for_cache, size_pools
+from llmc.backends.targets import find_target
+from llmc.format.graph import inputs
 from llmc.format.graph_files import weight_bytes
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
+from llmc.format.signature import Signature
 from llmc.ops import Collective, Spec, op_of
+from llmc.runtime.cache import CacheManager
 from llmc.weights.recipes import DTYPES
-
-_GPU_TARGETS = ("cuda", "tensorrt")  # ONNX Runtime lays out its own memory
 
 
 def size_ranks(manifest: Manifest, graphs: list[ir.Graph], gpu_bytes: int) -> dict[str, Any]:
     """`gpu_bytes` is what is free on each GPU. The load's options are taken at their defaults."""
     ranks = [_size_rank(manifest, graph, rank) for rank, graph in enumerate(graphs)]
     facts: dict[str, Any] = {}
-    if manifest.target in _GPU_TARGETS:
-        facts["gpu_bytes"] = gpu_bytes
-        room = [(gpu_bytes - rank["weight_bytes"] - rank["step_bytes"], rank) for rank in ranks]
-        facts["fits"] = all(free > 0 for free, _ in room)
+    if find_target(manifest.target).triton_kernels:  # the others lay out their own memory
+        room = [gpu_bytes - rank["weight_bytes"] - rank["step_bytes"] for rank in ranks]
+        facts = {"gpu_bytes": gpu_bytes, "fits": min(room) > 0}
         if manifest.cache_bytes_per_token:
-            share, size = LoadOptions().memory_fraction, manifest.block_size
-            tokens = min(
-                room_for_cache(free, DEFAULT_SEQUENCES, manifest) * share / need
-                for free, rank in room
-                if (need := rank["cache_bytes_per_token"])
-            )
-            facts["cache_tokens"] = max(0, int(tokens) // size - 1) * size if facts["fits"] else 0
+            pools = [_size_cache(manifest, graph, free) for graph, free in zip(graphs, room, strict=True)]
+            facts["cache_tokens"], longest = map(min, zip(*pools, strict=True))
+            facts["longest_sequence"] = min(longest, manifest.max_seq_len)
+            facts["fits"] = longest >= manifest.max_seq_len
     if len(ranks) > 1:
-        facts |= {"sent_bytes_per_token": sum(rank["sent_bytes_per_token"] for rank in ranks), "ranks": ranks}
+        facts["sent_bytes_per_token"] = sum(rank["sent_bytes_per_token"] for rank in ranks)
+        facts["ranks"] = ranks
     return facts
+
+
+def _size_cache(manifest: Manifest, graph: ir.Graph, free_bytes: int) -> tuple[int, int]:
+    """The tokens that there is room for, and the longest sequence that a load would take."""
+    signature, size = Signature.of(graph), manifest.block_size
+    room = room_for_cache(free_bytes, DEFAULT_SEQUENCES, manifest)
+    if room <= 2 * size * signature.cache_bytes_per_token:  # one block, and the reserved one
+        return 0, 0
+    unbounded = replace(manifest, max_seq_len=1 << 30)  # a load takes no more than its sequences could fill
+    groups = size_pools(
+        signature, unbounded, LoadOptions(), tokens=DEFAULT_TOKENS, sequences=DEFAULT_SEQUENCES, free_bytes=room
+    )
+    enough = manifest.max_seq_len // size + 2
+    cache = CacheManager([group._replace(blocks=min(group.blocks, enough)) for group in groups], size)
+    return (groups[0].blocks - 1) * size, cache.longest_sequence
 
 
 def _size_rank(manifest: Manifest, graph: ir.Graph, rank: int) -> dict[str, int]:
     stage, shard = divmod(rank, manifest.tp)
-    sent = sum(op.sent_bytes(Spec.of(inputs(node)[0])) for node in graph if isinstance(op := op_of(node), Collective))
-    if stage + 1 < manifest.pp:
-        sent += manifest.hidden_size * DTYPES[manifest.dtype].itemsize
-    return {
-        "rank": rank,
-        "stage": stage,
-        "shard": shard,
-        "weight_bytes": weight_bytes(graph),
-        **({"step_bytes": _step_bytes(manifest, graph)} if manifest.target in _GPU_TARGETS else {}),
-        "cache_bytes_per_token": cache_bytes_per_token(graph),
-        "sent_bytes_per_token": sent,
-    }
+    sizes = {"rank": rank, "stage": stage, "shard": shard, "weight_bytes": weight_bytes(graph)}
+    if find_target(manifest.target).triton_kernels:
+        sizes["step_bytes"] = _step_bytes(manifest, graph)
+    sent = 0 if stage + 1 == manifest.pp else manifest.hidden_size * DTYPES[manifest.dtype].itemsize
+    for node in graph:
+        if isinstance(op := op_of(node), Collective):
+            sent += op.sent_bytes(Spec.of(inputs(node)[0]))
+    return sizes | {"cache_bytes_per_token": Signature.of(graph).cache_bytes_per_token, "sent_bytes_per_token": sent}
 
 
 def _step_bytes(manifest: Manifest, graph: ir.Graph) -> int:
@@ -60,5 +70,6 @@ def _step_bytes(manifest: Manifest, graph: ir.Graph) -> int:
     shape = largest_shape(manifest, DEFAULT_TOKENS, DEFAULT_SEQUENCES)
     sizes = shape._asdict() | {"embed_count": shape.tokens, "sequence_edges": shape.sequences + 1}
     sizes["table_width"] = math.ceil(manifest.max_seq_len / manifest.block_size)
-    specs = [sized(value, sizes) for value in set(graph.inputs) - set(caches(graph))]
+    caches = Signature.of(graph).caches
+    specs = [sized(value, sizes) for value in graph.inputs if value.name not in caches]
     return Arena(graph, sizes).nbytes + sum(int(math.prod(dims) * dtype.itemsize) for dims, dtype in specs)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -14,10 +15,19 @@ import transformers
 
 from llmc.cli import command
 from tests.support import reference
+from tests.support.checkpoints import CONFIGS
 from tests.support.commands import llmc, llmc_process
 from tests.support.oracles import TOLERANCE
 from tests.support.server import write_text_checkpoint
+from tests.support.tokenizers import TEMPLATE, write_tokenizer
 
+SCHEMA = {
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+    "type": "object",
+}
+TOOLS = [{"type": "function", "function": {"name": "check", "parameters": SCHEMA}}]
 HEAVY = {"numpy", "torch", "triton", "transformers", "onnx", "onnxruntime", "tensorrt", "rich", "tokenizers"}
 
 
@@ -38,6 +48,11 @@ def model(talking):
 
 def records(done):
     return [json.loads(line) for line in done.out.splitlines()]
+
+
+def write_lines(folder, *values):
+    (folder / "in.jsonl").write_text("\n".join(map(json.dumps, values)))
+    return folder / "in.jsonl"
 
 
 def command_lines(group=command, words=()):
@@ -177,6 +192,91 @@ def test_classify_gives_labels_scores_and_probabilities(talking, built, tokenize
     assert llmc("classify", built(folder), "the fox").out.startswith(record["label"] + "\tno: 0.")
 
 
+def test_pairs_and_reranking(tmp_path, built):
+    folder = write_text_checkpoint(tmp_path / "reranker", "llama-scores", id2label={0: "relevant"})
+    scorer, tokenizer = reference.reference_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    documents = ["brown fox", "hello", "the lazy dogs"]
+    scores = [reference.forward(scorer, tokenizer("the fox", text).input_ids).logits.item() for text in documents]
+    order = np.argsort(scores)[::-1].tolist()
+    assert order != [0, 1, 2]
+    ranked = records(llmc("rerank", built(folder), "the fox", *documents, "--json"))
+    assert [(row["index"], row["document"]) for row in ranked] == [(index, documents[index]) for index in order]
+    np.testing.assert_allclose([row["score"] for row in ranked], sorted(scores)[::-1], atol=TOLERANCE)
+
+    path = write_lines(tmp_path, [5], *({"document": text} for text in documents))
+    done = llmc("rerank", built(folder), "the fox", "--input", path, "--top", 1)
+    assert (done.status, done.out.split("\t")[1:]) == (2, [str(order[0] + 1), documents[order[0]] + "\n"])
+    for given in (
+        ["--input", write_lines(tmp_path, {"text": "the fox", "text_pair": "brown fox"})],
+        ["the fox", "--text-pair", "brown fox"],
+    ):
+        (record,) = records(llmc("classify", built(folder), *given, "--json"))
+        np.testing.assert_allclose(record["scores"], scores[:1], atol=TOLERANCE)
+
+
+def test_the_keywords_of_embed(tmp_path, engine, tokenizer, model):
+    state = reference.forward(model, tokenizer("the fox").input_ids).hidden_states[-1][0, -1]
+    llmc("embed", engine, "the fox", "--dimensions", 5, "--no-normalize", "--no-verify", "-o", tmp_path / "v.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), state[None, :5], atol=TOLERANCE)
+    path = write_lines(tmp_path, {"text": "the fox", "params": {"dimensions": 3}})
+    (record,) = records(llmc("embed", engine, "--input", path, "--dimensions", 5, "--json"))
+    np.testing.assert_allclose(record["embedding"], state[:3] / state[:3].norm(), atol=TOLERANCE)
+    assert "cannot mix" in llmc("embed", engine, "--input", path, "-o", tmp_path / "v.npy").err
+
+
+def test_a_line_brings_its_own_tools_and_template_options(tmp_path, built):
+    template = "{{ mood }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + TEMPLATE
+    folder = write_tokenizer(write_text_checkpoint(tmp_path / "chat"), chat_template=template)
+    chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "the fox"}]
+    options = {"tools": TOOLS, "continue_final_message": True}
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, mood="lazy", **options)
+    path = write_lines(tmp_path, {"messages": chat, **options})
+    flags = "--chat-template-kwargs", '{"mood": "lazy"}', "--prompt-logprobs", 0, "--max-tokens", 1, "--json"
+    (record,) = records(llmc("generate", built(folder), "--input", path, *flags))
+    assert [int(token) for entry in record["prompt_logprobs"][1:] for token in entry] == expected.input_ids[1:]
+
+
+def test_flags_that_constrain_the_answer(tmp_path, engine):
+    def answer(*flags):
+        done = llmc("generate", engine, "hello", *flags)
+        assert done.status == 0, done.err
+        return done.out.removesuffix("\n")
+
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA), "utf-16")
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    (tmp_path / "g.lark").write_text('start: "fox" | "dogs"\n', "utf-8-sig", newline="\r\n")
+    assert json.loads(answer("--json-schema", tmp_path / "schema.json")) in ({"ok": True}, {"ok": False})
+    assert re.fullmatch(r"\d{3}", answer("--regex", r"[0-9]{3}"))
+    assert answer("--grammar", tmp_path / "g.lark") in ("fox", "dogs")
+    assert answer("--choice", "Yes", "--choice", "No") in ("Yes", "No")
+    call = answer("--tools", tmp_path / "tools.json", "--tool-choice", "required", "--no-parallel-tool-calls")
+    assert json.loads(call)["function"]["name"] == "check"
+    assert json.loads(answer("--logit-bias", "7=100", "--max-tokens", 2, "--json"))["token_ids"] == [7, 7]
+
+
+def test_a_draft_changes_no_token_and_bench_reports_its_acceptance(engine, model, tokenizer):
+    flags = "--max-tokens", 12, "--ignore-eos", "--json"
+    (record,) = records(llmc("generate", engine, "the fox", "--draft", "ngram", *flags))
+    assert record["token_ids"] == reference.greedy(model, tokenizer("the fox").input_ids, 12)
+    work = "--prompt", "the fox", "--output-tokens", 32, "--runs", 1, "--json"
+    (figures,) = records(llmc("bench", engine, "--draft", engine, "--draft-tokens", 3, *work))
+    assert figures["acceptance_percent"] > 80 and 1 < figures["tokens_per_step"] <= 4
+
+
+def test_inspect_says_when_the_context_does_not_fit(tmp_path):
+    def facts(context, *flags, **changes):
+        values = CONFIGS["llama"] | {"max_position_embeddings": context, "num_hidden_layers": 8} | changes
+        (tmp_path / "config.json").write_text(json.dumps(values))
+        return records(llmc("inspect", tmp_path, "--gpu-memory", 1, "--json", *flags))[0]
+
+    short, long = facts(1 << 12), facts(1 << 20)  # a token takes 1 KiB of cache
+    assert (short["fits"], short["longest_sequence"]) == (True, 1 << 12)
+    assert not long["fits"] and 0 < long["longest_sequence"] == long["cache_tokens"] < 1 << 20
+    assert facts(1 << 20, **CONFIGS["mistral"] | {"max_position_embeddings": 1 << 20, "num_hidden_layers": 8})["fits"]
+    slotted = facts(1 << 12, "--adapter-slots", 64, "--adapter-rank", 64)
+    assert slotted["adapter_slots"] == 64 and slotted["cache_tokens"] < short["cache_tokens"]
+
+
 def test_inspect_an_engine(engine, model):
     (facts,) = records(llmc("inspect", engine, "--json"))
     assert (facts["parameters"], facts["cache_bytes_per_token"]) == (model.num_parameters(), 2 * 2 * 32 * 4)
@@ -197,6 +297,12 @@ def test_bench_reports_its_figures(engine, tiny, built):
         (["generate", "ENGINE"], "--input"),
         (["generate", "ENGINE", "hi", "--top-p", "2"], "top_p"),
         (["generate", "ENGINE", "--input", "nowhere"], "Cannot read nowhere"),
+        (["generate", "ENGINE", "hi", "--json-schema", "nowhere"], "nowhere is missing"),
+        (["generate", "ENGINE", "hi", "--chat-template-kwargs", "{"], "--chat-template-kwargs"),
+        (["generate", "ENGINE", "hi", "--logit-bias", "fox"], "as in 42=-1.5"),
+        (["embed", "ENGINE", "hi", "--per-token", "--dimensions", "3"], "pooled"),
+        (["embed", "ENGINE", "hi", "--prompt-name", "absent"], "absent"),
+        (["rerank", "ENGINE", "hi", "there"], "no `classify` head"),
         (["classify", "ENGINE", "hi"], "Its heads are: generate"),
         (["embed", "ENGINE", "hi", "-o", "v.csv"], ".npy"),
         (["bench", "ENGINE", "--input-tokens", "250"], "--input-tokens"),

@@ -1,6 +1,7 @@
 """Triton Inference Server: the model repository that `llmc triton` writes, and the models that run in it."""
 
 import atexit
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ def open_model(arguments: dict[str, str]) -> Any:
     if settings.role == "engine":
         from llmc.serving.triton.owner import Owner
 
-        return Owner(folder, settings, name, version)
+        outputs = {output["name"] for output in json.loads(arguments["model_config"])["output"]}
+        return Owner(folder, settings, name, version, outputs)
     from llmc.serving.triton.forwarder import Forwarder
 
     return Forwarder(settings.role, name.removesuffix(f"_{settings.role}"), int(version))

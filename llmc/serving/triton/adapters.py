@@ -12,8 +12,9 @@ from llmc.base.errors import LlmcError, brief, some
 from llmc.format.graph_files import load_graph
 from llmc.format.manifest import Manifest
 from llmc.lora.adapter import CONFIG_FILE, WEIGHT_FILES
-from llmc.lora.slots import slot_contents
+from llmc.lora.slots import SlotLayout
 from llmc.runtime.runtime import Runtime
+from llmc.runtime.sampling import known_keywords
 from llmc.serving.triton.contract import REPORT
 from llmc.serving.triton.reply import Deliver, Explain, Reply
 from llmc.serving.triton.settings import check_name
@@ -34,7 +35,7 @@ def copy_adapters(adapters: Mapping[str, Path], out: Path, engine: Path, manifes
         out.with_name(_LISTING_FILE).write_text(json.dumps(listing, indent=2) + "\n")
     for name, folder in adapters.items():
         check_name("An adapter's name", name)
-        slot_contents(load_graph(manifest.rank_folder(engine, 0)), folder)
+        SlotLayout(load_graph(manifest.rank_folder(engine, 0))).prepare(folder)
         (out / name).mkdir()
         for file in (CONFIG_FILE, next(file for file in WEIGHT_FILES if (folder / file).exists())):
             shutil.copyfile(folder / file, out / name / file)
@@ -54,15 +55,11 @@ def _offered(folder: Path) -> list[str]:
 
 
 class AdapterReply(Reply):
-    """Unloads one adapter and loads one, where asked, and lists those that are then loaded."""
+    """Loads an adapter, unloads one or swaps two, and lists those that are then loaded."""
 
-    def __init__(self, folder: Path, requests: Any, explain: Explain) -> None:
+    def __init__(self, folder: Path, request: dict[str, Any], explain: Explain) -> None:
         super().__init__()
-        match requests:
-            case [dict(request)]:
-                self._folder, self._request, self._explain = folder, request, explain
-            case _:
-                raise LlmcError(f"A forwarded call for adapters is a list of one object, not {brief(requests)}.")
+        self._folder, self._request, self._explain = folder, request, explain
 
     def start(self, runtime: Runtime, deliver: Deliver) -> None:
         try:
@@ -72,19 +69,18 @@ class AdapterReply(Reply):
             deliver({"error": self._explain(error)})
 
     def _change(self, runtime: Runtime) -> None:
-        if unknown := sorted(self._request.keys() - {"load", "unload"}):
-            raise LlmcError(f"Unknown parameter {brief(unknown[0])}. This model takes `load` and `unload`.")
-        load, unload, offered = self._request.get("load"), self._request.get("unload"), _offered(self._folder)
+        given = known_keywords(self._request, ("load", "unload"))
+        load, unload, offered = given.get("load"), given.get("unload"), _offered(self._folder)
         # A client's word is only compared with the folder's listing, so it can never act as a path.
         if load is not None and load not in offered:
             raise LlmcError(
                 f"There is no adapter {brief(load)} in the model version's adapters folder. "
                 f"It holds: {some(offered) or 'none'}."
             )
-        if unload is not None:
-            runtime.adapters.unload(unload)
         if load is not None:
-            runtime.adapters.load(load, self._folder / load)
+            runtime.adapters.load(load, self._folder / load, replacing=unload)
+        elif unload is not None:
+            runtime.adapters.unload(unload)
 
     def receive(self, result: dict[str, Any], when: float) -> None:
         self._report, self.done = result, True

@@ -7,6 +7,7 @@ from llmc.format.manifest import Manifest
 # How the other models reach the one that owns the engine. Clients have no use for these.
 CALL, REPORT, VALUES = "llmc_call", "llmc_report", "llmc_values"
 
+EMBEDDING_REQUEST = "embedding_request"  # how the vLLM backend is asked for a vector
 READOUT_OUTPUTS = {"embed": "embedding", "hidden": "hidden_states", "classify": "scores"}
 LABELS_FILE = "labels.txt"
 
@@ -18,7 +19,7 @@ class Tensor:
     dims: tuple[int, ...] = (1,)  # -1 is any size; a model that batches has one more in front
 
 
-# Each is returned where the request sets `return_` and its name. All but the last are the vLLM backend's.
+# Each is returned where the request sets `return_` and its name. The first five are the vLLM backend's.
 OPTIONAL_OUTPUTS = (
     Tensor("finish_reason", "STRING", (-1,)),
     Tensor("cumulative_logprob", "FP32", (-1,)),
@@ -26,6 +27,9 @@ OPTIONAL_OUTPUTS = (
     Tensor("num_input_tokens", "UINT32"),
     Tensor("num_output_tokens", "UINT32", (-1,)),
     Tensor("output_ids", "INT32", (-1, -1)),
+    Tensor("prompt_logprobs", "STRING", (-1,)),
+    Tensor("tool_calls", "STRING", (-1,)),
+    Tensor("reasoning", "STRING", (-1,)),
 )
 _PROMPTS = (Tensor("text_input", "STRING"), Tensor("messages", "STRING"), Tensor("input_ids", "INT32", (-1,)))
 
@@ -40,6 +44,7 @@ def tensors(role: str, manifest: Manifest) -> tuple[list[Tensor], list[Tensor]]:
     if role == "engine":
         flags = ["stream", "exclude_input_in_output", *(f"return_{output.name}" for output in OPTIONAL_OUTPUTS)]
         inputs = [*_PROMPTS, Tensor("input_embeds", "FP32", (-1, width)), Tensor("sampling_parameters", "STRING")]
+        inputs.append(Tensor(EMBEDDING_REQUEST, "STRING"))
         outputs = [Tensor("text_output", "STRING", (-1,)), *OPTIONAL_OUTPUTS]
         return (
             [*inputs, *(Tensor(flag, "BOOL") for flag in flags), Tensor(CALL, "STRING")],
@@ -49,7 +54,7 @@ def tensors(role: str, manifest: Manifest) -> tuple[list[Tensor], list[Tensor]]:
         return [Tensor("load", "STRING"), Tensor("unload", "STRING")], [Tensor("loaded", "STRING", (-1,))]
     labels = manifest.classifier.labels if manifest.classifier else []
     dims = {"embed": (manifest.embedding_size,), "hidden": (-1, width), "classify": (len(labels),)}[role]
-    return (
-        [*_PROMPTS, Tensor("input_lengths", "INT32")],
-        [Tensor(READOUT_OUTPUTS[role], "FP32", dims), Tensor("num_input_tokens", "UINT32")],
-    )
+    inputs = [*_PROMPTS, Tensor("input_lengths", "INT32")]
+    if role == "classify":
+        inputs.append(Tensor("text_pair", "STRING"))
+    return inputs, [Tensor(READOUT_OUTPUTS[role], "FP32", dims), Tensor("num_input_tokens", "UINT32")]

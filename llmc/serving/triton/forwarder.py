@@ -82,9 +82,13 @@ class Forwarder:
 
 def _prompts(inputs: dict[str, Array]) -> list[Any]:
     name = prompt_input(inputs, ("text_input", "messages", "input_ids"))
+    for extra, partner in ("input_lengths", "input_ids"), ("text_pair", "text_input"):
+        if extra in inputs and name != partner:
+            raise LlmcError(f"`{extra}` goes with `{partner}`, not with `{name}`.")
+    if "text_pair" in inputs:
+        firsts, seconds = ([text_of(key, row.item()) for row in inputs[key]] for key in (name, "text_pair"))
+        return list(zip(firsts, seconds, strict=True))
     if name != "input_ids":
-        if "input_lengths" in inputs:
-            raise LlmcError(f"`input_lengths` goes with `input_ids`, not with `{name}`.")
         return [read_prompt(name, row) for row in inputs[name]]
     rows, columns = inputs[name].shape
     lengths = inputs["input_lengths"].ravel().tolist() if "input_lengths" in inputs else [columns] * rows

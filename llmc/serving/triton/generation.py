@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from llmc.base.errors import LlmcError, brief
-from llmc.base.files import parse_json
+from llmc.base.errors import LlmcError
 from llmc.runtime.completion import Completion
+from llmc.runtime.requests import GenerateRequest
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 from llmc.serving.metrics import Observe, TokenClock
-from llmc.serving.triton.contract import OPTIONAL_OUTPUTS
-from llmc.serving.triton.inputs import prompt_input, read_parameters, read_prompt, text_of
+from llmc.serving.triton.inputs import json_input, prompt_input, read_parameters, read_prompt, wanted_outputs
 from llmc.serving.triton.reply import Deliver, Reply, from_engine
 from llmc.weights.recipes import Array
+
+_LONG_TEXT_CHARACTERS = 1 << 16
 
 
 class GenerationReply(Reply):
@@ -30,35 +31,43 @@ class GenerationReply(Reply):
         repeats_prompt = not flags.get("exclude_input_in_output", self._streams)
         if self._streams and repeats_prompt:
             raise LlmcError("A streamed reply never repeats the prompt, so `exclude_input_in_output` cannot be false.")
-        self._wanted = {output.name for output in OPTIONAL_OUTPUTS if flags.get(f"return_{output.name}")}
         name = prompt_input(inputs, ("text_input", "messages", "input_ids", "input_embeds"))
         self._prompt = read_prompt(name, inputs[name])
         self._prefix = self._prompt if repeats_prompt and name == "text_input" else ""
-        self._params = SamplingParams.read(read_parameters({**parameters, **_sampling_parameters(inputs)}))
-        count = self._params.n
-        self._unsent: list[list[Completion]] = [[] for _ in range(count)]
-        self._reasons: list[str | None] = [None] * count
-        self._logprob_sums = np.zeros(count)
-        self._unfinished = count
+
+        self.wanted = wanted_outputs(inputs)
+        keywords = read_parameters({**parameters, **json_input(inputs, "sampling_parameters")})
+        if "reasoning" in self.wanted:
+            keywords.setdefault("parse_response", True)
+        self._params = params = SamplingParams.read(keywords)
+        self.wanted |= _implied_outputs(params)
+        # Chat templates and grammars are programs.
+        is_short = name == "input_ids" or (name == "text_input" and len(self._prompt) <= _LONG_TEXT_CHARACTERS)
+        self.is_quick = is_short and not (params.constraint or params.tools)
+
+        self._unsent: list[list[Completion]] = [[] for _ in range(params.n)]
+        self._reasons: list[str | None] = [None] * params.n
+        self._logprob_sums = np.zeros(params.n)
+        self._unfinished = params.n
 
     def start(self, runtime: Runtime, deliver: Deliver) -> None:
         params, self._tokenizer = self._params, runtime.prompts.tokenizer
         if self._tokenizer is None:
-            self._wanted.add("output_ids")
-        if "cumulative_logprob" in self._wanted and params.logprobs is None:
+            self.wanted.add("output_ids")
+        if "cumulative_logprob" in self.wanted and params.logprobs is None:
             params = replace(params, logprobs=0)
-        # Jobs always stream: that times each token, and has the responder look for a cancellation after each step.
-        jobs = runtime.generations(self._prompt, params, True, from_engine(deliver))
-        self.jobs, self._prompt_length = jobs, jobs[0].prompt_length
-        runtime.loop.submit(jobs)
+        # It always streams: that times each token, and has the responder look for a cancellation after each step.
+        handle = runtime.prepare(GenerateRequest(self._prompt, params, stream=True), from_engine(deliver))
+        self.handles, self._prompt_length = [handle], len(handle.prompt_tokens)
+        runtime.start([handle])
 
     def receive(self, result: Completion, when: float) -> None:
         sample = result.index
         self._clock.record(sample, len(result.token_ids), when)
         self._reasons[sample] = result.finish_reason
         self._unsent[sample].append(result)
-        if result.logprobs:
-            self._logprob_sums[sample] += result.logprobs[0][result.token_ids[0]]
+        for token, entry in zip(result.token_ids, result.logprobs or (), strict=False):
+            self._logprob_sums[sample] += entry[token]
         self._unfinished -= result.finish_reason is not None
         self.done = not self._unfinished
 
@@ -66,21 +75,29 @@ class GenerationReply(Reply):
         if not (self._streams or self.done):
             return None
         samples, self._unsent = self._unsent, [[] for _ in self._unsent]
+
+        def joined(field: str) -> list[list[Any]]:
+            return [[item for delta in deltas for item in getattr(delta, field) or ()] for deltas in samples]
+
         makers: dict[str, Callable[[], Array]] = {
             "finish_reason": lambda: np.array([str(reason) for reason in self._reasons], object),
             "cumulative_logprob": lambda: self._logprob_sums.astype(np.float32),
-            "logprobs": lambda: np.array([json.dumps(self._logprobs(deltas)) for deltas in samples], object),
+            "logprobs": lambda: self._logprobs(joined("logprobs"), self._params.logprobs),
+            "prompt_logprobs": lambda: self._logprobs(joined("prompt_logprobs"), self._params.prompt_logprobs),
             "num_input_tokens": lambda: np.array([self._prompt_length], np.uint32),
-            "num_output_tokens": lambda: np.array([len(deltas) for deltas in samples], np.uint32),
-            "output_ids": lambda: _padded_ids(samples),
+            "num_output_tokens": lambda: np.array([len(ids) for ids in joined("token_ids")], np.uint32),
+            "output_ids": lambda: _padded(joined("token_ids")),
+            "tool_calls": lambda: np.array([json.dumps(calls) for calls in joined("tool_calls")], object),
+            "reasoning": lambda: np.array(["".join(text).encode() for text in joined("reasoning")], object),
         }
         texts = [(self._prefix + "".join(delta.text for delta in deltas)).encode() for deltas in samples]
-        return {"text_output": np.array(texts, object), **{name: makers[name]() for name in self._wanted}}
+        return {"text_output": np.array(texts, object), **{name: makers[name]() for name in self.wanted}}
 
-    def _logprobs(self, deltas: list[Completion]) -> list[dict[int, dict[str, Any]]] | None:
-        if self._params.logprobs is None:
-            return None
-        return [self._described(entry, self._params.logprobs) for delta in deltas for entry in delta.logprobs or ()]
+    def _logprobs(self, samples: list[list[dict[int, float] | None]], top: int | None) -> Array:
+        if top is None:
+            return np.array(["null"] * len(samples), object)
+        described = [[entry and self._described(entry, top) for entry in entries] for entries in samples]
+        return np.array([json.dumps(entries) for entries in described], object)
 
     def _described(self, entry: dict[int, float], top: int) -> dict[int, dict[str, Any]]:
         """A chosen token that is not among the `top` likeliest gets the next rank, since clients sort by it."""
@@ -96,16 +113,18 @@ class GenerationReply(Reply):
         }
 
 
-def _sampling_parameters(inputs: Mapping[str, Array]) -> dict[str, Any]:
-    name = "sampling_parameters"
-    given = parse_json(text_of(name, inputs[name].item()), f"`{name}`") if name in inputs else {}
-    if not isinstance(given, dict):
-        raise LlmcError(f"`{name}` must be a JSON object, not {brief(given)}.")
-    return given
+def _implied_outputs(params: SamplingParams) -> set[str]:
+    """What these parameters take out of the text, or compute, would otherwise be lost."""
+    implied = {
+        "tool_calls": bool(params.tools),
+        "reasoning": bool(params.tools) or params.parse_response,
+        "prompt_logprobs": params.prompt_logprobs is not None,
+    }
+    return {name for name, needed in implied.items() if needed}
 
 
-def _padded_ids(samples: list[list[Completion]]) -> Array:
-    ids = np.full((len(samples), max(map(len, samples))), -1, np.int32)
-    for row, deltas in zip(ids, samples, strict=True):
-        row[: len(deltas)] = [delta.token_ids[0] for delta in deltas]
-    return ids
+def _padded(samples: list[list[int]]) -> Array:
+    padded = np.full((len(samples), max(map(len, samples))), -1, np.int32)
+    for row, ids in zip(padded, samples, strict=True):
+        row[: len(ids)] = ids
+    return padded

@@ -9,30 +9,30 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from llmc.base.errors import LlmcError, QueueFull, brief
-from llmc.base.files import parse_json
 from llmc.runtime.runtime import Runtime
 from llmc.serving.triton.adapters import AdapterReply, load_all
 from llmc.serving.triton.backend import error_response, explain, inputs_of, log, parameters_of
-from llmc.serving.triton.contract import CALL, model_name
+from llmc.serving.triton.contract import CALL, EMBEDDING_REQUEST, model_name
 from llmc.serving.triton.generation import GenerationReply
+from llmc.serving.triton.inputs import json_input
 from llmc.serving.triton.metrics import Metrics
-from llmc.serving.triton.readouts import ReadoutReply
+from llmc.serving.triton.readouts import EmbeddingReply, ReadoutReply
 from llmc.serving.triton.reply import Reply
 from llmc.serving.triton.responder import Responder
 from llmc.serving.triton.settings import ADAPTERS_FOLDER, ENGINE_FOLDER, READOUTS, Settings
 from llmc.weights.recipes import Array
 
-_LONG_TEXT_BYTES = 1 << 16
-
 
 class Owner:
-    def __init__(self, folder: Path, settings: Settings, name: str, version: str) -> None:
+    def __init__(self, folder: Path, settings: Settings, name: str, version: str, outputs: set[str]) -> None:
+        """`outputs` are those in the model's config.pbtxt, which an earlier llmc may have written."""
+        self._outputs = outputs
         self._name, self._heads, self._adapters = name, settings.heads, folder / ADAPTERS_FOLDER
         self._runtime = Runtime(folder / ENGINE_FOLDER, settings.load)
         for error in load_all(self._runtime, self._adapters):
             log(error)
         self._metrics = Metrics(self._runtime.stats, {"model": name, "version": version})
-        self._responder = Responder(self._runtime.loop.cancel)
+        self._responder = Responder()
         self._aside = ThreadPoolExecutor(4, "llmc-intake")
         self._room_aside = threading.Semaphore(settings.load.max_waiting or 1 << 30)
 
@@ -53,20 +53,29 @@ class Owner:
 
     def _accept(self, inputs: dict[str, Array], parameters: dict[str, Any], sender: Any) -> None:
         """Triton hands over one request at a time, so one that may be slow to prepare is set aside."""
-        if CALL in inputs:
-            reply, slow = self._forwarded(parse_json(inputs[CALL].item(), f"`{CALL}`")), True
-        else:
-            self._check_head("generate")
-            reply = GenerationReply(inputs, parameters, self._metrics.observe)
-            slow = "messages" in inputs or "input_embeds" in inputs  # a chat template is a program
-            slow = slow or ("text_input" in inputs and len(inputs["text_input"].item()) > _LONG_TEXT_BYTES)
-        if slow and not self._room_aside.acquire(blocking=False):
+        reply = self._reply(inputs, parameters)
+        if not (reply.is_quick or self._room_aside.acquire(blocking=False)):
             raise QueueFull("The waiting queue is full of prompts to tokenise. Try again later.")
         self._responder.open(reply, sender)
-        if slow:
-            self._aside.submit(self._start, reply).add_done_callback(lambda _: self._room_aside.release())
-        else:
+        if reply.is_quick:
             self._start(reply)
+        else:
+            self._aside.submit(self._start, reply).add_done_callback(lambda _: self._room_aside.release())
+
+    def _reply(self, inputs: dict[str, Array], parameters: dict[str, Any]) -> Reply:
+        if CALL in inputs:
+            return self._forwarded(json_input(inputs, CALL))
+        if EMBEDDING_REQUEST in inputs:
+            self._check_head("embed")
+            return EmbeddingReply(inputs, parameters)
+        self._check_head("generate")
+        reply = GenerationReply(inputs, parameters, self._metrics.observe)
+        if missing := sorted(reply.wanted - self._outputs):
+            raise LlmcError(
+                f"The answer would be lost, since the config.pbtxt of {self._name} has no output `{missing[0]}`. "
+                "Run `llmc triton` with a new --name or repository."
+            )
+        return reply
 
     def _start(self, reply: Reply) -> None:
         deliver = partial(self._responder.deliver, reply)
@@ -76,14 +85,14 @@ class Owner:
         except Exception as error:
             deliver(error)
 
-    def _forwarded(self, call: Any) -> Reply:
-        role, requests = (call.get("role"), call.get("requests")) if isinstance(call, dict) else (None, None)
-        if role == "adapters":
-            return AdapterReply(self._adapters, requests, explain)
-        if role not in READOUTS:
-            raise LlmcError(f"`{CALL}` is for llmc's own models, and {brief(call)} is none of their calls.")
-        self._check_head(role)
-        return ReadoutReply(role, requests, explain)
+    def _forwarded(self, call: dict[str, Any]) -> Reply:
+        match call:
+            case {"role": "adapters", "requests": [dict(request)]}:
+                return AdapterReply(self._adapters, request, explain)
+            case {"role": role, "requests": [_, *_] as requests} if role in READOUTS:
+                self._check_head(role)
+                return ReadoutReply(role, list(requests), explain)
+        raise LlmcError(f"`{CALL}` is for llmc's own models, and {brief(call)} is none of their calls.")
 
     def _check_head(self, head: str) -> None:
         if head not in self._heads:

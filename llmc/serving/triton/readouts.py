@@ -1,18 +1,21 @@
-"""A batch of `embed`, `hidden` or `classify` requests, as another model forwards it to the engine's."""
+"""Requests for `embed`, `hidden` and `classify`: a batch that another model forwards, or one in vLLM's form."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from llmc.base.errors import LlmcError, brief, errors_about
+from llmc.base.errors import LlmcError
 from llmc.base.memory import format_bytes
-from llmc.runtime.jobs import Job
+from llmc.runtime.handle import Handle
+from llmc.runtime.requests import ReadRequest
 from llmc.runtime.runtime import Runtime
-from llmc.serving.triton.contract import REPORT, VALUES
-from llmc.serving.triton.inputs import read_parameters
+from llmc.runtime.sampling import known_keywords
+from llmc.serving.triton.contract import EMBEDDING_REQUEST, REPORT, VALUES
+from llmc.serving.triton.inputs import json_input, json_object, prompt_input, read_parameters, wanted_outputs
 from llmc.serving.triton.reply import Deliver, Explain, Reply, from_engine
 from llmc.weights.recipes import Array
 
@@ -20,8 +23,12 @@ MAX_HIDDEN_BYTES = 1 << 30  # of one request's result; gRPC carries no message o
 
 
 @dataclass(eq=False)
-class _Request:
-    jobs: list[Job] = field(default_factory=list)
+class _Forwarded:
+    """One client's request, with a row for each prompt."""
+
+    prompts: list[Any]
+    parameters: dict[str, Any]
+    lengths: list[int] = field(default_factory=list)
     rows: dict[int, Array] = field(default_factory=dict)
     error: Exception | None = None
 
@@ -29,57 +36,51 @@ class _Request:
 class ReadoutReply(Reply):
     """One response: a report with each request's error or shape, and all their values end to end."""
 
-    def __init__(self, head: str, given: Any, explain: Explain) -> None:
+    def __init__(self, head: str, given: list[Any], explain: Explain) -> None:
         super().__init__()
-        if not (isinstance(given, list) and given and all(map(_is_request, given))):
-            raise LlmcError(f"A forwarded batch is a list of [prompts, parameters], not {brief(given)}.")
-        self._head, self._given, self._explain = head, given, explain
-        self._requests = [_Request() for _ in given]
+        self._head, self._explain = head, explain
+        self._requests = [_read_forwarded(request) for request in given]
         self._unfinished = set(self._requests)
 
     def start(self, runtime: Runtime, deliver: Deliver) -> None:
-        def report(request: _Request, row: int, result: Array | Exception) -> None:
+        def report(request: _Forwarded, row: int, result: Array | Exception) -> None:
             deliver((request, row, result))
 
-        for request, (prompts, parameters) in zip(self._requests, self._given, strict=True):
-            try:
-                request.jobs = self._jobs(runtime, prompts, parameters, partial(report, request))
-            except Exception as error:
-                report(request, 0, error)
-        # Submitted together, after all tokenising, so that they share a step.
+        prepared = {}
         for request in self._requests:
             try:
-                runtime.loop.submit(request.jobs)
-                self.jobs += request.jobs
+                prepared[request] = self._prepare(runtime, request, partial(report, request))
+            except Exception as error:
+                report(request, 0, error)
+        # Started together, after all tokenising, so that they share a step.
+        for request, handles in prepared.items():
+            try:
+                self.handles += runtime.start(handles)
             except LlmcError as error:
                 report(request, 0, error)
 
-    def _jobs(self, runtime: Runtime, prompts: list[Any], given: dict[str, Any], report: Any) -> list[Job]:
-        options = read_parameters(given)
-        truncate, adapter = options.pop("truncate", False), options.pop("adapter", None)
-        if options:
-            raise LlmcError(f"Unknown parameter {brief(next(iter(options)))}. The parameters are: adapter, truncate.")
-        if not isinstance(truncate, bool):
-            raise LlmcError(f"`truncate` must be true or false, not {brief(truncate)}.")
-        jobs = []
-        for row, prompt in enumerate(prompts):
-            with errors_about(f"Prompt {row}"):
-                jobs.append(runtime.readout(self._head, prompt, from_engine(partial(report, row)), truncate, adapter))
-        size = 4 * len(jobs) * max(job.prompt_length for job in jobs) * runtime.manifest.hidden_size
+    def _prepare(self, runtime: Runtime, request: _Forwarded, report: Any) -> list[Handle]:
+        like = ReadRequest.read(self._head, None, read_parameters(request.parameters))
+        prompts = runtime.prompts.read_many(request.prompts, like.head, like.truncate, like.prompt_name)
+        request.lengths = [len(prompt.tokens) for prompt in prompts]
+        size = 4 * len(prompts) * max(request.lengths) * runtime.manifest.hidden_size
         if self._head == "hidden" and size > MAX_HIDDEN_BYTES:
             raise LlmcError(
                 f"The hidden states would take {format_bytes(size)}, over the limit of "
                 f"{format_bytes(MAX_HIDDEN_BYTES)} for a request. Send fewer or shorter prompts."
             )
-        return jobs
+        return [
+            runtime.prepare(replace(like, prompt=prompt), from_engine(partial(report, row)))
+            for row, prompt in enumerate(prompts)
+        ]
 
-    def receive(self, result: tuple[_Request, int, Array | Exception], when: float) -> None:
+    def receive(self, result: tuple[_Forwarded, int, Array | Exception], when: float) -> None:
         request, row, value = result
         if isinstance(value, Exception):
             request.error = request.error or value
         else:
             request.rows[row] = value
-        if request.error or len(request.rows) == len(request.jobs):
+        if request.error or len(request.rows) == len(request.prompts):
             self._unfinished.discard(request)
         self.done = not self._unfinished
 
@@ -92,13 +93,49 @@ class ReadoutReply(Reply):
             if request.error:
                 report.append({"error": self._explain(request.error)})
             else:
-                report.append(
-                    {"lengths": [job.prompt_length for job in request.jobs], "width": request.rows[0].shape[-1]}
-                )
-                values += [request.rows[row].ravel() for row in range(len(request.jobs))]
-            request.jobs = []  # they refer back to it, and its arrays should not wait for the collector
-        return {REPORT: np.array([json.dumps(report)], object), VALUES: np.concatenate(values, dtype=np.float32)}
+                report.append({"lengths": request.lengths, "width": request.rows[0].shape[-1]})
+                values += [request.rows[row].ravel() for row in range(len(request.prompts))]
+        return {REPORT: np.array([json.dumps(report)], object), VALUES: np.concatenate(values)}
 
 
-def _is_request(given: Any) -> bool:
-    return isinstance(given, list) and [type(part) for part in given] == [list, dict] and bool(given[0])
+def _read_forwarded(request: object) -> _Forwarded:
+    match request:
+        case [[_, *_] as prompts, dict(parameters)]:
+            return _Forwarded([*map(_restored, prompts)], parameters)
+    raise LlmcError("A forwarded batch is a list of [prompts, parameters].")
+
+
+def _restored(prompt: Any) -> Any:
+    """JSON has made a list of each pair."""
+    match prompt:
+        case [str(first), str(second)]:
+            return first, second
+    return prompt
+
+
+class EmbeddingReply(Reply):
+    """As Triton's OpenAI frontend asks the vLLM backend: the vector comes back as JSON, in `text_output`."""
+
+    def __init__(self, inputs: Mapping[str, Array], parameters: Mapping[str, Any]) -> None:
+        super().__init__()
+        prompt_input(inputs, (EMBEDDING_REQUEST, "text_input", "messages", "input_ids", "input_embeds"))
+        body = known_keywords(json_input(inputs, EMBEDDING_REQUEST), ("input", "pooling_params"))
+        keywords = read_parameters({**parameters, **json_object("pooling_params", body.get("pooling_params", {}))})
+        match keywords.get("dimensions"):
+            case [dimensions]:
+                keywords["dimensions"] = dimensions
+        self._request = ReadRequest.read("embed", body.get("input"), keywords)
+        self._wanted = wanted_outputs(inputs)
+
+    def start(self, runtime: Runtime, deliver: Deliver) -> None:
+        handle = runtime.prepare(self._request, from_engine(deliver))
+        self._counts = {"num_input_tokens": len(handle.prompt_tokens), "num_output_tokens": 0}
+        self.handles = [handle]
+        runtime.start([handle])
+
+    def receive(self, result: Array, when: float) -> None:
+        self._vector, self.done = result, True
+
+    def outputs(self) -> dict[str, Array]:
+        counts = {name: np.array([n], np.uint32) for name, n in self._counts.items() if name in self._wanted}
+        return {"text_output": np.array([json.dumps(self._vector.tolist())], object), **counts}

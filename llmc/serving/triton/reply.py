@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llmc.base.errors import LlmcError
-from llmc.runtime.jobs import Job
+from llmc.runtime.handle import Handle
 from llmc.runtime.runtime import Runtime
 from llmc.weights.recipes import Array
 
@@ -18,21 +18,22 @@ class EngineFailure(LlmcError):
 
 
 def from_engine(deliver: Deliver) -> Deliver:
-    """The `deliver` function for a job."""
+    """The listener for a request that the runtime has accepted."""
     return lambda result: deliver(EngineFailure(result) if isinstance(result, LlmcError) else result)
 
 
 class Reply(ABC):
-    """Gathers the results of a request's jobs into responses. Only `start` runs off the responder's thread."""
+    """Gathers the results of a request into responses. Only `start` runs off the responder's thread."""
 
     done = False
+    is_quick = False  # whether `start` may hold up the requests behind it
 
     def __init__(self) -> None:
-        self.jobs: list[Job] = []
+        self.handles: list[Handle] = []
 
     @abstractmethod
     def start(self, runtime: Runtime, deliver: Deliver) -> None:
-        """Check the request and submit its jobs. What they `deliver` comes back to `receive`."""
+        """Check the request and start it. What goes to `deliver` comes back to `receive`."""
 
     @abstractmethod
     def receive(self, result: Any, when: float) -> None:

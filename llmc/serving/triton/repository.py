@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmc.base.errors import LlmcError
@@ -12,11 +12,14 @@ from llmc.base.files import inside
 from llmc.base.staging import locked, scratch_folder
 from llmc.format.manifest import MANIFEST_FILE, Manifest, is_engine, read_manifest, verify_files
 from llmc.format.options import LoadOptions
+from llmc.runtime.speculation.choice import check_draft
 from llmc.serving.triton.adapters import copy_adapters
 from llmc.serving.triton.config import MAX_BATCH_SIZE, write_config
 from llmc.serving.triton.contract import model_name
+from llmc.serving.triton.dockerfile import DOCKERFILE, build_arguments, warn_if_lacking, write_dockerfile
 from llmc.serving.triton.settings import (
     ADAPTERS_FOLDER,
+    DRAFT_FOLDER,
     ENGINE_FOLDER,
     HEADS,
     READOUTS,
@@ -51,7 +54,9 @@ def export(
     if name is None:
         name = re.sub(r"[^\w.-]+", "_", engine.resolve().name, flags=re.ASCII).strip("_.-")[:100] or "model"
     check_name("A model's name", name)
-    settings = Settings("engine", list(heads or (head for head in HEADS if head in manifest.heads)), load)
+    draft = check_draft(engine, manifest, load)
+    heads = list(heads or (head for head in HEADS if head in manifest.heads))
+    settings = Settings("engine", heads, replace(load, draft=DRAFT_FOLDER) if draft else load)
     for head in settings.heads:
         manifest.check_head(head)
     roles = ["engine", *(head for head in READOUTS if head in settings.heads)]
@@ -62,7 +67,7 @@ def export(
     if holder := next(filter(is_engine, [repository, *repository.parents]), None):
         raise LlmcError(f"{holder} is an engine. Write the repository outside it.")
     next_version(repository, name, roles, manifest)
-    verify_files(engine, manifest)
+    image = build_arguments(manifest)
 
     with scratch_folder(_scratch_place(repository), repository) as scratch:
         for role in roles:
@@ -71,17 +76,21 @@ def export(
             shutil.copyfile(_ASSETS / "model.py", folder / "model.py")
             write_settings(folder, settings if role == "engine" else Settings(role), "adapters" in roles)
             write_config(folder.parent, name, role, manifest, load.max_waiting or MAX_BATCH_SIZE)
-        copy_adapters(adapters, scratch / "engine/version" / ADAPTERS_FOLDER, engine, manifest)
-        _copy_engine(engine, scratch / "engine/version" / ENGINE_FOLDER, manifest)
-        _write_dockerfile(scratch / "Dockerfile", manifest)
+        home = scratch / "engine/version"
+        _copy_engine(engine, home / ENGINE_FOLDER, manifest, load.verify)
+        if draft:
+            _copy_engine(draft, home / DRAFT_FOLDER, read_manifest(draft), load.verify)
+        copy_adapters(adapters, home / ADAPTERS_FOLDER, engine, manifest)
+        write_dockerfile(scratch / DOCKERFILE, image)
 
         repository.mkdir(exist_ok=True)
         with locked(repository):
             version = next_version(repository, name, roles, manifest)  # another export may have come first
             for role in roles:
                 _move_in(scratch / role, repository / model_name(name, role), version)
-            if not os.path.lexists(repository / "Dockerfile"):
-                (scratch / "Dockerfile").rename(repository / "Dockerfile")
+            if not os.path.lexists(repository / DOCKERFILE):
+                (scratch / DOCKERFILE).rename(repository / DOCKERFILE)
+    warn_if_lacking(repository / DOCKERFILE, image)
     warn_of_changes(repository, name, roles, manifest, version)
     return Export(name, version, settings.heads, [model_name(name, role) for role in roles], manifest)
 
@@ -93,16 +102,14 @@ def _scratch_place(repository: Path) -> Path:
     return repository.parent
 
 
-def _copy_engine(source: Path, out: Path, manifest: Manifest) -> None:
+def _copy_engine(source: Path, out: Path, manifest: Manifest, digests: bool) -> None:
+    verify_files(source, manifest, digests)
     for name in [*manifest.files, MANIFEST_FILE]:
         copy = inside(out, name, source / MANIFEST_FILE)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, copy)
-
-
-def _write_dockerfile(path: Path, manifest: Manifest) -> None:
-    extras = [manifest.target, "sentencepiece", *["torch"] * (manifest.ranks > 1)]
-    path.write_text(re.sub(r"(?<=ARG EXTRAS=).*", ",".join(extras), (_ASSETS / "Dockerfile").read_text()))
+    if read_manifest(out) != manifest:  # it is copied last, so this shows a build that came between
+        raise LlmcError(f"{source} was replaced while it was copied. Run `llmc triton` again.")
 
 
 def _move_in(staged: Path, model: Path, version: int) -> None:

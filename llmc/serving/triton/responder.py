@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -10,7 +9,6 @@ from typing import Any
 
 import triton_python_backend_utils as triton
 
-from llmc.runtime.jobs import Job
 from llmc.serving.triton.backend import error_response, explain, log, response
 from llmc.serving.triton.contract import VALUES
 from llmc.serving.triton.reply import Reply
@@ -28,8 +26,7 @@ class Responder:
     So it is asked about a request whenever that has new results, and about quiet ones in turn, some at each sweep.
     """
 
-    def __init__(self, cancel: Callable[[list[Job]], None]) -> None:
-        self._cancel = cancel
+    def __init__(self) -> None:
         self._senders: dict[Reply, Any] = {}
         self._events: SimpleQueue[tuple[Reply, Any, float] | None] = SimpleQueue()
         self._heard_at: dict[Reply, float] = {}  # the longest unheard comes first
@@ -82,7 +79,7 @@ class Responder:
                 if isinstance(result, Exception):
                     raise result
                 reply.receive(result, when)
-            if not reply.done and reply.jobs and sender.is_cancelled():
+            if not reply.done and reply.handles and sender.is_cancelled():
                 return self._end(reply, error_response("CANCELLED", "The request was cancelled."))
             outputs = reply.outputs() if results else None
             if outputs is None:
@@ -96,8 +93,9 @@ class Responder:
             self._end(reply, error_response(*explain(error)))
 
     def _end(self, reply: Reply, last: Any) -> None:
-        self._cancel(reply.jobs)
-        reply.jobs = []  # they refer back to the reply, and a cycle would wait for the collector
+        for handle in reply.handles:
+            handle.cancel()
+        reply.handles = []  # they refer back to the reply, and a cycle would wait for the collector
         try:
             self._senders[reply].send(last, _FINAL)
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from llmc.base.checks import check_choice
@@ -11,12 +11,14 @@ from llmc.base.files import read_json
 from llmc.base.version import VERSION
 from llmc.format.options import LoadOptions
 
-SETTINGS_FILE, ENGINE_FOLDER, ADAPTERS_FOLDER = "model.json", "engine", "adapters"
+SETTINGS_FILE = "model.json"
+ENGINE_FOLDER, DRAFT_FOLDER, ADAPTERS_FOLDER = "engine", "draft", "adapters"
 FORMAT_VERSION = 1
 READOUTS = ("embed", "hidden", "classify")
 HEADS = ("generate", *READOUTS)
 ROLES = ("engine", *READOUTS, "adapters")
-_LOAD_KEYS = [option.name for option in fields(LoadOptions) if option.name != "taps"]
+_FOR_CHECKS = ("taps", "tap_indices", "isolate_layers")
+_LOAD_KEYS = [option.name for option in fields(LoadOptions) if option.name not in _FOR_CHECKS]
 # Triton 2.51 takes twice an HTTP body's size of stack, and dies without it. The usual 8 MiB allow a body of 4 MB.
 STACK_KIB = 512 << 10
 
@@ -67,6 +69,7 @@ def read_settings(folder: Path) -> Settings:
     with errors_about(path):
         if unknown := [key for key in content if key not in _LOAD_KEYS]:
             raise LlmcError(f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}.")
-        if not isinstance(content.get("prefix_caching", True), bool):
-            raise LlmcError(f"`prefix_caching` must be true or false, not {brief(content['prefix_caching'])}.")
-        return Settings(role, heads, LoadOptions(**content))
+        load = LoadOptions(**content)
+        if load.draft not in (None, "ngram"):  # a folder, from the version's own, so that the repository can move
+            load = replace(load, draft=str(folder / str(load.draft)))
+        return Settings(role, heads, load)

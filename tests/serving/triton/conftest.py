@@ -37,11 +37,12 @@ def load_models(server, repository):
 
 @pytest.fixture(scope="session")
 def serve(load_models, repository):
-    """`serve(engine, name, *options)` exports an engine and loads its models."""
+    """`serve(engine, name, *options)` exports an engine and loads its models. `then` is called between the two."""
 
-    def export_and_load(engine, name, *options):
+    def export_and_load(engine, name, *options, then=lambda: None):
         done = commands.llmc("triton", engine, "-o", repository, "--name", name, "--threads", 1, *options)
         assert done.status == 0, done.err
+        then()
         load_models(name)
 
     return export_and_load
@@ -57,5 +58,5 @@ def text_checkpoint(tmp_path_factory):
 def chat(serve, built, text_checkpoint):
     """The engine that is served as `chat`, open in this process too."""
     serve(built(text_checkpoint, adapter_slots=2), "chat", "--max-batch-size", 32)
-    with llmc.load(built(text_checkpoint), kv_cache_tokens=1024, threads=1) as engine:
+    with llmc.load(built(text_checkpoint), kv_cache_tokens=1 << 17, threads=1) as engine:
         yield engine

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,9 @@ def test_adapters_come_and_go_while_serving(server, serve, repository, built, ti
     shipped = write_adapter(tmp_path / "shipped", tiny("llama"), seed=1)
     serve(slotted, "tuned", "--heads", "generate,embed", "--adapter", f"sql={shipped}")
     assert control() == ["sql"]
+    # Triton's OpenAI frontend offers the adapters that these two files name.
+    assert json.loads((repository / "tuned/1/model.json").read_text())["enable_lora"] is True
+    assert list(json.loads((repository / "tuned/1/multi_lora.json").read_text())) == ["sql"]
     assert_is_merged("sql", shipped)
     assert_is_merged(None, None)
 
@@ -46,7 +51,9 @@ def test_adapters_come_and_go_while_serving(server, serve, repository, built, ti
     for path in (str(shipped), "../outside", "sql/", "sql/../007", ".", "", "sql\0"):
         status, message = control(load=path, unload="007")
         assert (status, message[:19]) == (400, "There is no adapter")
-    assert control(unload="007") == []
+    (repository / "tuned/1/adapters/empty").mkdir()
+    assert control(load="empty", unload="007")[0] == 400
+    assert control(load="sql", unload="007") == ["sql"], "a swap that was refused unloaded the old adapter"
 
 
 def test_an_adapter_that_cannot_load_is_refused_at_export(built, tiny, slotted, tmp_path):

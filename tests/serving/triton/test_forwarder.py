@@ -26,6 +26,12 @@ def test_text_and_chats(server, chat):
     assert_close(server.infer("chat_embed", messages=column([*map(json.dumps, chats)]))["embedding"], chat.embed(chats))
 
 
+def test_the_keywords_of_embed(server, chat):
+    keywords = {"dimensions": 8, "normalize": False}
+    outputs = server.infer("chat_embed", keywords, text_input=column(TEXTS))
+    assert_close(outputs["embedding"], np.stack([chat.hidden(text)[-1, :8] for text in TEXTS]))
+
+
 def test_hidden_states_of_padded_rows(server, chat):
     prompts = random_prompts(3, 9)
     outputs = server.infer("chat_hidden", input_ids=[prompts[0] + [-1] * 6, prompts[1]], input_lengths=[[3], [9]])
@@ -46,9 +52,9 @@ def test_plain_http(server, chat):
     (output,) = (output for output in reply["outputs"] if output["name"] == "embedding")
     assert (status, output["datatype"]) == (200, "FP32")
     assert_close(np.array(output["data"], np.float32).reshape(output["shape"]), chat.embed(TEXTS[:2]))
-    status, reply = server.http("models/chat_embed/infer", body | {"parameters": {"dimensions": 3}})
+    status, reply = server.http("models/chat_embed/infer", body | {"parameters": {"size": 3}})
     assert status == 400
-    assert "Unknown parameter 'dimensions'" in reply["error"]
+    assert "Unknown parameter 'size'" in reply["error"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,12 @@ from tests.support.server import wait_until
 PROMPT = "the quick café 🦊"
 EXTRAS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens", "output_ids")
 EVERYTHING = {f"return_{name}": True for name in EXTRAS}
+SCHEMA = {
+    "type": "object",
+    "properties": {"Size": {"enum": ["S", "L"]}},
+    "required": ["Size"],
+    "additionalProperties": False,
+}
 ENDLESS = {"text_input": PROMPT, "sampling_parameters": {"max_tokens": None, "ignore_eos": True}}
 
 
@@ -77,6 +83,44 @@ def test_http_as_the_vllm_backend_is_called(server, chat):
     assert "".join(pieces) == alone.text
 
 
+def test_what_tritons_openai_frontend_sends(server, chat):
+    counts = {"return_num_input_tokens": True, "return_num_output_tokens": True}
+    body = {"input": PROMPT, "pooling_params": {"dimensions": [8]}}
+    (response,) = server.generate("chat", embedding_request=body, **counts)
+    states = chat.hidden(PROMPT)
+    leading = states[-1, :8]
+    assert json.loads(response["text_output"][0]) == pytest.approx(leading / np.linalg.norm(leading), abs=2e-4)
+    assert (response["num_input_tokens"].tolist(), response["num_output_tokens"].tolist()) == ([len(states)], [0])
+
+    structured = {"json": json.dumps(SCHEMA), "regex": None, "json_object": None, "disable_fallback": False}
+    params = {"n": 1, "temperature": 0.7, "top_p": 1.0, "structured_outputs": json.dumps(structured)}
+    request = {"text_input": PROMPT, "sampling_parameters": params, "stream": False, "return_logprobs": False}
+    (response,) = server.generate("chat", **request, exclude_input_in_output=True, **counts)
+    assert json.loads(response["text_output"][0]) in ({"Size": "S"}, {"Size": "L"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_call_comes_in_an_output_of_its_own(server, chat, stream):
+    tools = [{"type": "function", "function": {"name": "order", "parameters": SCHEMA}}]
+    params = {"tools": tools, "tool_choice": "order", "parallel_tool_calls": False}
+    messages = [{"role": "user", "content": [{"type": "text", "text": PROMPT}]}]
+    responses = server.generate("chat", messages=messages, sampling_parameters=params, stream=stream)
+    calls = [call for response in responses for call in json.loads(response["tool_calls"][0])]
+    assert [call["function"]["name"] for call in calls] == ["order"]
+    assert calls == chat.generate([messages], **params)[0].tool_calls
+    assert not any(response["text_output"][0] or response["reasoning"][0] for response in responses)
+
+
+def test_the_logprobs_of_a_prompt(server, chat):
+    prompt = [1, 40, 300, 7]
+    logits = chat.logits(prompt).astype(np.float64)
+    expected = (logits - np.log(np.exp(logits).sum(axis=1, keepdims=True)))[range(3), prompt[1:]]
+    (response,) = server.generate("chat", {"max_tokens": 2, "prompt_logprobs": 1}, input_ids=prompt)
+    first, *entries = json.loads(response["prompt_logprobs"][0])
+    found = [entry[str(token)]["logprob"] for entry, token in zip(entries, prompt[1:], strict=True)]
+    assert (first, found) == (None, pytest.approx(expected, abs=2e-4))
+
+
 BAD = [
     ({"stream": True}, "exactly one of text_input"),
     ({"text_input": "a", "input_ids": [3]}, "text_input and input_ids"),
@@ -92,6 +136,10 @@ BAD = [
     ({"text_input": "a", "sampling_parameters": {"top_p": "2"}}, "`top_p`"),
     ({"text_input": "a", "sampling_parameters": {"lora_name": "sql"}}, "No adapter 'sql'"),
     ({"text_input": "a", "stream": True, "exclude_input_in_output": False}, "exclude_input_in_output"),
+    ({"embedding_request": {"input": "a"}, "text_input": "a"}, "exactly one of embedding_request"),
+    ({"embedding_request": {"input": "a", "pooling_params": {"dimensions": [65]}}}, "`dimensions`"),
+    ({"embedding_request": {}}, "A prompt is"),
+    ({"text_input": "a", "sampling_parameters": {"regex": "("}}, "regex"),
     ({"llmc_call": {"role": "logits"}}, "llmc's own models"),
     ({"llmc_call": {"role": "embed", "requests": [[[], {}]]}}, "forwarded batch"),
 ]

@@ -1,5 +1,7 @@
 """Whole engines behind the server: real and tiny models, ranks, versions, limits and load."""
 
+import shutil
+
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -58,7 +60,8 @@ def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, re
     wait_until(lambda: all(map(has_exited, started)), "the workers to exit")
 
 
-def test_a_new_version_takes_over_and_running_requests_finish(server, serve, built, text_checkpoint, tiny):
+def test_a_new_version_with_a_draft_takes_over(server, serve, built, text_checkpoint, tiny, tmp_path):
+    """The requests that run when the old one is unloaded finish."""
     options, params = ("--heads", "generate,embed"), {"max_tokens": 1500, "ignore_eos": True}
     serve(built(text_checkpoint), "rolling", *options)
     with server.stream("rolling", params, input_ids=[5], stream=True, return_num_output_tokens=True) as responses:
@@ -67,8 +70,24 @@ def test_a_new_version_takes_over_and_running_requests_finish(server, serve, bui
         assert sum(response["num_output_tokens"][0] for response in [first, *responses]) == 1500
     with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*Version 1 of rolling"):
         server.infer("rolling_embed", input_ids=[[5]])
-    serve(built(tiny("qwen2")), "rolling", *options)
+    draft = shutil.copytree(built(tiny("qwen2")), tmp_path / "draft")
+    serve(
+        built(tiny("qwen2")),
+        "rolling",
+        *options,
+        "--draft",
+        draft,
+        "--draft-tokens",
+        3,
+        then=lambda: shutil.rmtree(draft),
+    )
     with llmc.load(built(tiny("qwen2")), threads=1) as engine:
+        params = {"max_tokens": 40, "ignore_eos": True}
+        responses = server.generate("rolling", params, input_ids=PROMPT, stream=True)
+        tokens = [token for response in responses for token in response["output_ids"][0]]
+        assert tokens == engine.generate([PROMPT], **params)[0].token_ids
+        metrics = server.settled_metrics("rolling")
+        assert 0 < metrics["accepted_tokens_total"] <= metrics["drafted_tokens_total"]
         actual = server.infer("rolling_embed", version="2", input_ids=[[5, 6]])["embedding"]
         np.testing.assert_allclose(actual, engine.embed([[5, 6]]), rtol=0, atol=TOLERANCE)
     with pytest.raises(InferenceServerException, match="does not serve `hidden`"):

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import InferRequestedOutput, model_config_pb2
 
 import llmc
+from llmc.format.manifest import read_manifest, write_manifest
 from llmc.format.options import LoadOptions
 from llmc.serving.triton.repository import export
 from llmc.serving.triton.settings import read_settings
@@ -62,6 +64,9 @@ def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_serve
         (output,) = (output for output in replies[0][1]["outputs"] if output["name"] == "scores")
         np.testing.assert_allclose(output["data"], scores[0], rtol=0, atol=TOLERANCE)
         assert len(replies[1][1]["output_ids"]) > 1
+
+        pairs = server.infer("my_engine_classify", text_input=[["a"], ["the"]], text_pair=[["fox"], ["b"]])["scores"]
+        np.testing.assert_allclose(pairs, engine.classify([("a", "fox"), ("the", "b")]), rtol=0, atol=TOLERANCE)
 
         served = server.http("models/my_engine_classify/config")[1]
         assert json.loads(served["parameters"]["labels"]["string_value"]) == LABELS
@@ -123,6 +128,21 @@ def test_pooling_may_change_where_no_vectors_were_served(built, tiny, tmp_path):
         assert (done.status, "Warning" in done.err) == (0, False)
 
 
+def test_the_dockerfile_installs_the_tensorrt_that_built_the_engine(built, tiny, tmp_path):
+    def export_as_built_with(version):
+        engine = shutil.copytree(built(tiny("llama")), tmp_path / "engine", dirs_exist_ok=True)
+        backend = {"library": "tensorrt-rtx", "version": version}
+        write_manifest(engine, replace(read_manifest(engine), target="tensorrt", backend=backend))
+        return triton(engine, tmp_path / "models")
+
+    assert "Warning" not in export_as_built_with("1.7.1").err
+    lines = (tmp_path / "models/Dockerfile").read_text().splitlines()
+    assert "ARG EXTRAS=cuda,sentencepiece,tensorrt-rtx" in lines
+    assert f"ARG PINS=llmc=={llmc.__version__},tensorrt-rtx==1.7.1" in lines
+    assert "PINS lack tensorrt-rtx==1.8" in export_as_built_with("1.8").err
+    assert "which is no TensorRT" in export_as_built_with("1 $(date)").err
+
+
 def test_racing_exports_get_a_version_each(built, tiny, tmp_path):
     engine = built(tiny("llama"))
     with ThreadPoolExecutor(4) as pool:
@@ -149,6 +169,7 @@ def test_refusals_leave_everything_as_it_was(built, tiny, labelled, tmp_path, mo
     assert_refused("no `classify` head", engine, out, "--heads", "classify")
     assert_refused("must be one of generate", engine, out, "--heads", "logits")
     assert_refused("max_waiting", engine, out, "--max-waiting", 0)
+    assert_refused("vocabulary", engine, out, "--draft", wider)
     assert_refused("not an llmc engine", out, out)
     assert_refused("truncated", damaged, out)
     assert_refused("is a file", engine, out / "Dockerfile")

@@ -24,6 +24,8 @@ def test_it_answers_as_it_did(server, repository, load_models):
     for model, output in ("stored_embed", "embedding"), ("stored_scorer_classify", "scores"):
         (row,) = server.infer(model, text_input=[[ANSWERS["text"]]])[output]
         np.testing.assert_allclose(row, ANSWERS[output], rtol=0, atol=TOLERANCE)
+    status, reply = server.http("models/stored/generate", {"text_input": "a", "prompt_logprobs": 0})
+    assert (status, "has no output `prompt_logprobs`" in reply["error"]) == (400, True)
     assert server.infer("stored_adapters", unload="tuned")["loaded"] == []
 
 
@@ -31,3 +33,4 @@ def test_it_takes_a_new_version(tmp_path):
     models = shutil.copytree(STORED / "models", tmp_path / "models")
     done = commands.llmc("triton", STORED / "models/stored/1/engine", "-o", models, "--name", "stored")
     assert (done.status, "version 2" in done.err, "other weights" in done.err) == (0, True, False)
+    assert "without embedding_request" in done.err

@@ -7,14 +7,16 @@
 ARG IMAGE=nvcr.io/nvidia/tritonserver:25.12-py3
 FROM ${IMAGE}
 
-# llmc's extras: those of the targets that this repository's engines were built for.
-ARG EXTRAS=cpu,sentencepiece
+# llmc's extras for this repository's engines, and the versions that they need.
+ARG EXTRAS=
+ARG PINS=
 
 COPY --from=llmc pyproject.toml README.md /tmp/llmc/
 COPY --from=llmc llmc /tmp/llmc/llmc
-# The Python backend was compiled against the image's numpy, so that version stays.
+# The Python backend was compiled against the image's numpy, so that version stays too.
 RUN numpy=$(python3 -c "import numpy; print(numpy.__version__)") \
-    && python3 -m pip install --no-cache-dir "numpy==$numpy" "/tmp/llmc[${EXTRAS}]" \
+    && echo "numpy==$numpy,${PINS}" | tr , '\n' > /tmp/llmc/pins \
+    && python3 -m pip install --no-cache-dir --constraint /tmp/llmc/pins "/tmp/llmc[${EXTRAS}]" \
     && rm -rf /tmp/llmc
 
 # Triton may copy an HTTP body onto its stack, and die of one over 4 MB at the usual limit.

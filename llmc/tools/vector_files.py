@@ -22,8 +22,9 @@ class _JsonLines:
         self._file, self._key = file, key
 
     def add(self, line: Line, array: Array | None, width: int) -> None:
-        record = {"line": line.number} | ({} if line.id is None else {"id": line.id})
-        self._file.write(json.dumps(record | {self._key: None if array is None else array.tolist()}).encode() + b"\n")
+        record: dict[str, object] = {"line": line.number} | ({} if line.id is None else {"id": line.id})
+        record[self._key] = None if array is None else array.tolist()
+        self._file.write(json.dumps(record).encode() + b"\n")
 
     def close(self) -> None:
         pass
@@ -39,6 +40,8 @@ class _Npy:
     def add(self, line: Line, array: Array | None, width: int) -> None:
         if self._per_token and self._shape[1]:
             raise LlmcError("A .npy file holds the tokens of one prompt only. For several, write a .npz file.")
+        if array is not None and array.shape[-1] != width:
+            raise LlmcError(f"Line {line.number} sets other `dimensions`, which a .npy file cannot mix. Write a .npz.")
         rows = np.full((1, width), np.nan, np.float32) if array is None else array.reshape(-1, width)
         self._file.write(rows.astype("<f4").tobytes())
         self._shape = [self._shape[0] + len(rows), width]

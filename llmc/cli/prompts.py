@@ -1,0 +1,62 @@
+"""The prompts of a command, from its arguments or from --input, and the reports of those that fail."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from llmc.base.errors import LlmcError
+from llmc.cli.output import note
+from llmc.format.prompt_files import Line, read_prompts
+
+if TYPE_CHECKING:
+    from llmc.runtime.requests import Request
+    from llmc.runtime.runtime import Runtime
+
+
+class Prompts:
+    """A bad prompt is reported in its place, and the rest go on."""
+
+    def __init__(self, texts: Sequence[Any], input_path: str | None, input_format: str, as_json: bool) -> None:
+        if bool(texts) == (input_path is not None):
+            raise click.UsageError("Give either text or --input FILE; `--input -` reads standard input.")
+        self._noun = "Prompt" if texts else "Line"
+        self._as_json = as_json
+        self._lines: Iterable[Line] = [Line(number, text) for number, text in enumerate(texts, 1)]
+        if input_path is not None:
+            self._lines = read_prompts(input_path, input_format)
+        self.total = self.failed = 0
+
+    def run(
+        self, runtime: "Runtime", request_of: Callable[[Line], "Request"], samples: int = 1
+    ) -> Iterator[tuple[Line, Any]]:
+        """Each line with its result, or with None once its error has been reported."""
+        from llmc.tools.pipeline import in_order
+
+        for line, result in in_order(runtime, self._lines, request_of, samples):
+            self.total += 1
+            if isinstance(result, LlmcError):
+                self._report(line, result)
+                result = None
+            yield line, result
+
+    def finish(self) -> None:
+        """Ends the command with status 2 if anything failed."""
+        if not self.total:
+            raise LlmcError("The input holds no prompts.")
+        if self.failed:
+            if self.total > 1:
+                note(f"{self.failed} of {self.total} prompts failed.")
+            raise click.exceptions.Exit(2)
+
+    def _report(self, line: Line, error: LlmcError) -> None:
+        self.failed += 1
+        note(f"Error: {self._noun} {line.number}: {error}")
+        if self._as_json:
+            print_record(line, {"error": str(error), "line": line.number})
+
+
+def print_record(line: Line, fields: dict[str, Any]) -> None:
+    record = fields if line.id is None else {"id": line.id, **fields}
+    print(json.dumps(record), flush=True)
