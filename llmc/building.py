@@ -1,6 +1,7 @@
 """`llmc.build`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from llmc.convert.build import build_engine
@@ -24,6 +25,8 @@ def build(
     tp: int = 1,
     pp: int = 1,
     revision: str | None = None,
+    labels: str | Sequence[str] | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
     force: bool = False,
     check: bool = False,
 ) -> Path:
@@ -45,6 +48,8 @@ def build(
         tp=tp,
         pp=pp,
         revision=revision,
+        labels=labels,
+        calibrate=None if calibrate is None else os.fspath(calibrate),
     )
     verify = None
     if check:

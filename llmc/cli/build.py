@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from llmc.cli.options import PATH, choice, shape_options
+from llmc.cli.output import note
 from llmc.format.options import POOLINGS
 
 
@@ -14,7 +15,9 @@ from llmc.format.options import POOLINGS
 @click.argument("model")
 @click.option("-o", "--out", type=PATH, required=True, metavar="DIR", help="The engine folder to write.")
 @shape_options
-@click.option("--pooling", type=choice(POOLINGS), help="How `embed` pools.  [default: last; mean for encoders]")
+@click.option("--pooling", type=choice(POOLINGS), help="How `embed` pools.  [default: as the checkpoint says]")
+@click.option("--labels", metavar="A,B,...", help="Names for a classifier's columns.  [default: the config's]")
+@click.option("--calibrate", metavar="FILE", help="Text or JSON Lines for --quantize int4: less error, slower build.")
 @click.option("--gpu-arch", metavar="sm_NN", help="The GPU to build for, where it is not this machine's.")
 @click.option("--lora", metavar="ADAPTER", help="Merge a PEFT adapter: a folder or a hub id.")
 @click.option("--adapter-slots", type=int, default=0, help="Room for this many adapters, loaded while running.")
@@ -35,10 +38,9 @@ def build(model: str, out: Path, **options: Any) -> None:
     start = time.perf_counter()
     manifest = read_manifest(building.build(model, out, **options))
     size = format_bytes(sum(file["bytes"] for file in manifest.files.values()))
-    click.echo(
+    note(
         f"Built {out} in {time.perf_counter() - start:.1f} s: {manifest.architecture} for {manifest.target} "
-        f"in {manifest.dtype}, {size}. Heads: {', '.join(manifest.heads)}.",
-        err=True,
+        f"in {manifest.dtype}, {size}. Heads: {', '.join(manifest.heads)}."
     )
-    if manifest.no_text:
-        click.echo(f"It takes token ids and no text. {manifest.no_text}", err=True)
+    if manifest.no_text and not manifest.draft:
+        note(f"It takes token ids and no text. {manifest.no_text}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from llmc.convert.tables import equal, is_tied, table_names
 from llmc.graphs.config import Config
 from llmc.graphs.models import Architecture, find_architecture
 from llmc.lora.adapter import Adapter, finite, short, table_checksums
+from llmc.lora.side_files import side_file_checksums
 from llmc.lora.sites import Slots
 from llmc.weights.recipes import DTYPES, Weight
 
@@ -50,15 +52,18 @@ def apply_replacements(
     return config.with_values(**changes), result | saved
 
 
-def note_tables(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight]) -> None:
-    """Let slots tell whether the tables in an adapter's file are still those of the base model."""
+def note_base(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight], folders: list[Path]) -> None:
+    """Let slots tell whether an adapter's tables and side files are still those of the base model."""
     architecture = find_architecture(config)
     table, head = table_names(architecture, tensors)
     sums = {short(name): table_checksums(tensors[name]) for name in (table, head) if name in tensors}
     if table in tensors and is_tied(architecture, tensors):
         sums[head] = sums[short(table)]
+    side_files: dict[str, int] = {}
+    for folder in folders:
+        side_files |= side_file_checksums(folder)
     for graph in graphs:
-        replace(Slots.of(graph), tables=sums).store(graph)
+        replace(Slots.of(graph), tables=sums, side_files=side_files).store(graph)
 
 
 def _is_dense(tensors: dict[str, Weight], name: str) -> bool:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from llmc.backends import compile_graphs
-from llmc.backends.tensorrt import choose_library
+from llmc.backends.targets import find_target
 from llmc.base.errors import LlmcError
 from llmc.base.memory import format_bytes
 from llmc.base.staging import staged_folder
 from llmc.base.version import VERSION
-from llmc.convert.adapted import note_tables
+from llmc.convert.adapted import note_base
 from llmc.convert.fingerprints import Fingerprints
+from llmc.convert.locate import is_local
 from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
@@ -33,7 +33,7 @@ def build_engine(
             raise LlmcError(f"{existing} exists and is not an llmc engine, so it is never replaced. Choose another -o.")
         if not force:
             raise LlmcError(f"{existing} already holds an engine. Pass --force to replace it.")
-        for source in (Path(name).expanduser() for name in (model, options.lora) if name):
+        for source in (Path(name).expanduser() for name in (model, options.lora, options.calibrate) if name):
             if source.exists() and source.resolve().is_relative_to(existing):
                 raise LlmcError(f"Replacing {existing} would delete {source}, which is inside it. Choose another -o.")
 
@@ -50,13 +50,13 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     folder, config, tensors = files.folder, files.config, files.tensors
     fingerprints = Fingerprints(tensors)
     checkpoint = open_checkpoint(folder, config, fingerprints.tensors)
-    source = str(folder.resolve()) if Path(model).expanduser().exists() else model
+    source = str(folder.resolve()) if is_local(model) else model
     planned = plan(source, folder, config, checkpoint, options, files.adapter, checkpoint.cache_scales())
-    if planned.manifest.target == "tensorrt":
-        choose_library(options.gpu_arch)  # refuses now, and not once the weights are written
+    target = find_target(planned.manifest.target)
+    target.check_build(options)
     checkpoint.check_all_claimed(planned.unused)
     if options.adapter_slots:
-        note_tables(planned.graphs, config, tensors)
+        note_base(planned.graphs, config, tensors, [folder, files.adapter.folder] if files.adapter else [folder])
 
     needed, free = sum(map(weight_bytes, planned.graphs)), shutil.disk_usage(out).free
     if needed > free:
@@ -75,4 +75,4 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     for rank, graph in enumerate(planned.graphs):
         save_graph(graph, manifest.rank_folder(out, rank))
     manifest = replace(manifest, source_tensors=fingerprints.of(sorted(checkpoint.claimed)))
-    write_manifest(out, replace(manifest, backend=compile_graphs(out, manifest)))
+    write_manifest(out, replace(manifest, backend=target.compile(out, manifest)))

@@ -1,10 +1,13 @@
 """From a checkpoint to each rank's graph and the manifest, whose weights are still recipes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
+from llmc.backends.targets import find_target
+from llmc.base.errors import LlmcError
 from llmc.convert import settings
 from llmc.convert.adapter_tokens import follow_adapter_tokens
 from llmc.convert.checkpoint import Checkpoint
@@ -14,9 +17,9 @@ from llmc.convert.generation import read_eos_ids, read_sampling_defaults
 from llmc.convert.quantized.scheme import read_scheme
 from llmc.convert.tables import settle_tables
 from llmc.format.features import required_features
-from llmc.format.graph import cache_bytes_per_token
-from llmc.format.manifest import Manifest
+from llmc.format.manifest import Classifier, Manifest
 from llmc.format.options import BuildOptions
+from llmc.format.signature import Signature
 from llmc.graphs.config import Config
 from llmc.graphs.mixture import mixtures
 from llmc.graphs.models import find_architecture
@@ -49,15 +52,17 @@ def plan(
     if isinstance(source, Checkpoint):
         architecture = settle_tables(architecture, source)
     body, max_seq_len = architecture.config, options.max_seq_len or architecture.context
-    block_size = settings.block_size(options.target, max_seq_len)
+    target = find_target(options.target)
+    block_size = target.block_size(max_seq_len)
     followed = _first_notes(folder, config, architecture.name, adapter)
     embedder = read_embedder(followed, body.hidden, max_seq_len, options.pooling)
-    traced = trace(architecture, source, DTYPES[options.dtype], max_seq_len, block_size)
+    traced = trace(architecture, source, DTYPES[options.dtype], max_seq_len, block_size, target.keeps_stored_floats)
     transform_model(traced.graph, options, adapter, cache_scales or {})
     matrices = [projection.matrix for _, projection in projections(traced.graph) if projection.quantizable]
     matrices += [matrix for _, mixture in mixtures(traced.graph) for matrix in (mixture.up, mixture.down)]
     formats = [matrix.format for matrix in matrices if matrix.format != "dense"]
-    graphs = [graph for _, graph in sorted(rank_graphs(traced.graph, options, adapter), key=lambda pair: pair[0])]
+    by_rank = dict(rank_graphs(traced.graph, options, adapter))
+    graphs = [by_rank[rank] for rank in sorted(by_rank)]
     manifest = Manifest(
         architecture=architecture.name,
         target=options.target,
@@ -69,12 +74,12 @@ def plan(
         parameters=traced.parameters,
         max_seq_len=max_seq_len,
         block_size=block_size,
-        cache_bytes_per_token=sum(map(cache_bytes_per_token, graphs)),
+        cache_bytes_per_token=sum(Signature.of(graph).cache_bytes_per_token for graph in graphs),
         causal=traced.causal,
         pooling=embedder.pooling or ("last" if traced.causal else "mean"),
         eos_token_ids=read_eos_ids(followed, body),
-        classifier=traced.classifier,
-        quantization=max(formats, key=formats.count, default=None),
+        classifier=_labelled(traced.classifier, options.labels),
+        quantization="int4" if "int4" in formats else max(formats, key=formats.count, default=None),
         rounds_activations=any(matrix.round_input for matrix in matrices),
         kv_dtype="fp8" if options.kv_dtype == "fp8" and traced.causal else options.dtype,
         adapter_slots=options.adapter_slots,
@@ -94,6 +99,16 @@ def plan(
     manifest = follow_adapter_tokens(manifest, followed)
     manifest = replace(manifest, requires=required_features(manifest, graphs))
     return EnginePlan(manifest, graphs, architecture.unused, embedder)
+
+
+def _labelled(classifier: Classifier | None, labels: Sequence[str] | None) -> Classifier | None:
+    if labels is None:
+        return classifier
+    if classifier is None:
+        raise LlmcError("--labels names a classifier's columns, and this model is no classifier. Leave it out.")
+    if len(labels) != len(classifier.labels):
+        raise LlmcError(f"--labels gives {len(labels)} names, and the classifier has {len(classifier.labels)} columns.")
+    return replace(classifier, labels=list(labels))
 
 
 def _first_notes(folder: Path, config: Config, architecture: str, adapter: Adapter | None) -> Followed:

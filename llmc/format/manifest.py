@@ -134,7 +134,8 @@ class Manifest:
         words = ["llmc", "build", self.source, "-o", *output]
         for name, value in {**self.options, "target": self.target, **changes}.items():
             if value is not None:
-                words += ["--" + name.replace("_", "-"), ",".join(value) if isinstance(value, list) else str(value)]
+                text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+                words += ["--" + name.replace("_", "-"), text]
         return shlex.join(words)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -25,6 +25,14 @@ def _make_plain(options: object) -> None:
             vars(options)[name] = value.item()
 
 
+def _label_names(given: object) -> tuple[str, ...]:
+    given = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
+    names = tuple(given) if isinstance(given, Iterable) else ()
+    if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        raise LlmcError(f"`labels` must be names that differ and are not empty, not {brief(given)}.")
+    return names
+
+
 @dataclass(frozen=True)
 class BuildOptions:
     """Each is the flag of the same name. The passes see `target` and `dtype` with `auto` resolved."""
@@ -42,6 +50,8 @@ class BuildOptions:
     tp: int = 1
     pp: int = 1
     revision: str | None = None
+    labels: Sequence[str] | None = None  # one string lists them between commas
+    calibrate: str | None = None
 
     def __post_init__(self) -> None:
         _make_plain(self)
@@ -55,6 +65,10 @@ class BuildOptions:
         check_count("adapter_rank", self.adapter_rank, 1, 256)
         check_count("tp", self.tp, 1, 64)
         check_count("pp", self.pp, 1, 64)
+        if self.labels is not None:
+            object.__setattr__(self, "labels", _label_names(self.labels))
+        if self.calibrate is not None and self.quantize != "int4":
+            raise LlmcError("--calibrate is for --quantize int4. Add that, or leave it out.")
         if self.gpu_arch is not None and not re.fullmatch(r"sm_([89]\d|1\d\d)", str(self.gpu_arch)):
             raise LlmcError(f"`gpu_arch` must be sm_80 or later, as in sm_90, not {brief(self.gpu_arch)}.")
 

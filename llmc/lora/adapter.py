@@ -82,8 +82,6 @@ class Adapter:
             return not any(other.startswith("pooler.") for other in model_names)
         return name.startswith(("decoder.", "lm_head.")) and any(other.startswith("encoder.") for other in model_names)
 
-    is_for_decoder = is_left_out
-
     def fit(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Factors]:
         """The factors for a model whose modules, by `short` name, have these shapes."""
         used = {name: pair for name, pair in self.factors.items() if not self.is_left_out(name, shapes)}

@@ -7,6 +7,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -56,18 +57,11 @@ class Slots:
     sites: list[Site]
     head: tuple[str, str] | None = None  # a classifier's module that adapters may replace, and its initializer
     tables: dict[str, list[int]] = field(default_factory=dict)  # `table_checksums`, by tensor
+    side_files: dict[str, int] = field(default_factory=dict)  # `side_file_checksums` of what was built
 
     def store(self, graph: ir.Graph) -> None:
-        sites = [
-            [
-                site.name,
-                site.rank,
-                [[p.module, p.shape, _pack(p.rows), p.columns] for p in site.parts],
-                site.embed_scale,
-            ]
-            for site in self.sites
-        ]
-        values = {"version": _VERSION, "sites": sites, "head": self.head, "tables": self.tables}
+        sites = [[site.name, site.rank, list(map(_pack, site.parts)), site.embed_scale] for site in self.sites]
+        values = {**vars(self), "version": _VERSION, "sites": sites}
         graph.metadata_props[_KEY] = json.dumps(values, separators=(",", ":"))
 
     @staticmethod
@@ -75,17 +69,18 @@ class Slots:
         values = json.loads(graph.metadata_props.get(_KEY, "{}"))
         if values.get("version") != _VERSION:
             raise LlmcError("This engine has no adapter slots that this llmc knows. Build it with --adapter-slots N.")
-        sites = [
-            Site(name, rank, tuple(Origin(m, tuple(s), _unpack(r), tuple(c)) for m, s, r, c in parts), embed_scale)
-            for name, rank, parts, embed_scale in values["sites"]
-        ]
-        return Slots(sites, values["head"] and tuple(values["head"]), values["tables"])
+        sites = [Site(name, rank, tuple(map(_unpack, parts)), scale) for name, rank, parts, scale in values["sites"]]
+        head = values["head"] and tuple(values["head"])
+        return Slots(sites, head, values["tables"], values.get("side_files", {}))
 
 
-def _pack(rows: Array) -> str:
+def _pack(part: Origin) -> list[Any]:
     """Rows come in long, even strides, so the steps between them compress to a few bytes."""
-    return base64.b64encode(zlib.compress(np.diff(rows, prepend=0).astype("<i4").tobytes())).decode()
+    steps = np.diff(part.rows, prepend=0).astype("<i4")
+    return [part.module, part.shape, base64.b64encode(zlib.compress(steps.tobytes())).decode(), part.columns]
 
 
-def _unpack(text: str) -> Array:
-    return np.cumsum(np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i4"))
+def _unpack(packed: list[Any]) -> Origin:
+    module, shape, text, columns = packed
+    steps = np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i4")
+    return Origin(module, tuple(shape), np.cumsum(steps), tuple(columns))

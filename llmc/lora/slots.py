@@ -9,6 +9,7 @@ import onnx_ir as ir
 from llmc.base.errors import LlmcError
 from llmc.format.signature import Signature
 from llmc.lora.adapter import Adapter, finite, read_adapter, table_checksums
+from llmc.lora.side_files import warn_of_ignored_files
 from llmc.lora.sites import Slots
 from llmc.weights.recipes import DTYPES, Array
 
@@ -40,7 +41,9 @@ class SlotLayout:
                     f"The adapter {folder} has rank {pair.rank} at {pair.module}, and this engine's slots hold rank "
                     f"{site.rank}. Build it with --adapter-rank {pair.rank}, or merge the adapter with --lora."
                 )
-            prepared[f"{module}:left"], prepared[f"{module}:right"] = pair.read(self._dtype, site.embed_scale or 1.0)
+            left, right = pair.read(self._dtype, site.embed_scale or 1.0)
+            prepared |= {f"{module}:left": left, f"{module}:right": right}
+        warn_of_ignored_files(folder, self._slots.side_files)
         return prepared
 
     def arrange(self, prepared: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
@@ -63,9 +66,10 @@ def _check_saved(adapter: Adapter, slots: Slots, shapes: dict[str, tuple[int, in
     head = None
     for name, weight in adapter.saved.items():
         module = name.removesuffix(".weight")
-        if adapter.is_for_decoder(name, list(shapes)):
+        if adapter.is_left_out(name, shapes):
             continue
-        if slots.head and module == slots.head[0] and weight.shape == shapes[module] and module not in adapter.factors:
+        is_head = slots.head is not None and module == slots.head[0]
+        if is_head and weight.shape == shapes[module] and module not in adapter.factors:
             head = finite(name, weight, dtype)
             continue
         change = f"replaces {name}"

@@ -15,6 +15,7 @@ from llmc.format.manifest import read_manifest
 from tests.support import reference
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
+from tests.support.commands import llmc as command
 from tests.support.oracles import TOLERANCE
 
 LLAMA = CONFIGS["llama"]
@@ -217,6 +218,18 @@ def test_pooling_follows_the_flag_and_then_sentence_transformers(folder, mode, f
     pooled = states.mean(0) if row is None else states[row]
     with llmc.load(llmc.build(folder, folder.parent / "engine", "cpu", pooling=flag), max_batch_tokens=4) as engine:
         np.testing.assert_allclose(engine.embed(PROMPT)[0], pooled / pooled.norm(), atol=TOLERANCE)
+
+
+def test_labels_name_a_classifiers_columns(folder, tiny, tmp_path):
+    assert_refused(folder, "no classifier", labels="a,b")
+    out = tmp_path / "scorer"
+    assert command("build", tiny("llama-scores"), "-o", out, "--target", "cpu", "--labels", "a, b c,é").status == 0
+    with llmc.load(out) as engine:
+        assert engine.labels == ["a", "b c", "é"]
+    assert "--labels 'a,b c,é'" in read_manifest(out).rebuild_command(out)
+    for labels, cause in (["a", "b"], "2 names.*3 columns"), ("a,,b", "not empty"), ("a,b,a", "differ"), (3, "names"):
+        with pytest.raises(llmc.LlmcError, match=cause):
+            llmc.build(tiny("llama-scores"), out, "cpu", labels=labels, force=True)
 
 
 def test_an_unreadable_tokenizer_fails_the_build_and_an_absent_one_leaves_token_ids_working(folder):

@@ -53,6 +53,23 @@ def test_a_later_engine_opens_unless_it_requires_what_is_lacking(out):
         llmc.load(out)
 
 
+def test_a_load_may_compare_sizes_alone(out):
+    weights = out / "model.weights"
+    weights.write_bytes(b"\1" + weights.read_bytes()[1:])
+    with pytest.raises(llmc.LlmcError, match="altered"):
+        llmc.load(out)
+    llmc.load(out, verify=False).close()
+    weights.write_bytes(weights.read_bytes()[1:])
+    with pytest.raises(llmc.LlmcError, match="truncated"):
+        llmc.load(out, verify=False)
+
+
+def test_advice_for_another_target_keeps_the_engine(out):
+    manifest = read_manifest(out)
+    assert f"-o {out} --force" in manifest.rebuild_command(out, target="cpu")
+    assert f"-o {out}-cuda --target cuda" in manifest.rebuild_command(out, target="cuda")
+
+
 def test_a_manifest_cannot_reach_outside(out):
     with pytest.raises(llmc.LlmcError, match="not a file inside"):
         verify_files(out, replace(read_manifest(out), files={"../secret": {"bytes": 0, "digest": ""}}))

@@ -2,12 +2,15 @@
 
 import json
 import pickle
+import shutil
+import warnings
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import llmc
+from llmc.base.errors import LlmcWarning
 from llmc.weights.recipes import BFLOAT16
 from tests.support.adapters import PREFIX, write_adapter
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
@@ -105,6 +108,23 @@ def test_a_trainers_key_is_told_from_an_option(key, version, inert, refused, tin
     plain = write_adapter(tmp_path / "plain", tiny("llama"))
     weights = [(built(tiny("llama"), lora=adapter) / "model.weights").read_bytes() for adapter in (folder, plain)]
     assert weights[0] == weights[1]
+
+
+def test_a_slot_says_what_it_ignores(talking, built, tmp_path):
+    base = talking("llama")
+    adapter = write_adapter(tmp_path, base)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(base / name, adapter)
+    with llmc.load(built(base, adapter_slots=2)) as engine:
+        with warnings.catch_warnings(action="error", category=LlmcWarning):
+            engine.load_adapter("copies", adapter)
+        (adapter / "1_Pooling").mkdir()
+        for name in ("tokenizer_config.json", "generation_config.json", "1_Pooling/config.json"):
+            (adapter / name).write_text("{}")
+        with pytest.warns(
+            LlmcWarning, match=r"pooling.*pad token \(tokenizer_config.json\).*generation_config.*--lora"
+        ):
+            engine.load_adapter("own", adapter)
 
 
 def test_a_pattern_that_would_never_finish(refused, tiny, tmp_path, monkeypatch):
