@@ -4,6 +4,7 @@ import platform
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from llmc.base.memory import format_bytes
 from llmc.base.staging import staged_folder
 from llmc.base.version import VERSION
 from llmc.convert.adapted import note_base
+from llmc.convert.calibration import read_passages
 from llmc.convert.fingerprints import Fingerprints
 from llmc.convert.locate import is_local
 from llmc.convert.model_files import ModelFiles
@@ -47,32 +49,43 @@ def build_engine(
 
 def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     files = ModelFiles.open(model, options.revision, options.lora)
-    folder, config, tensors = files.folder, files.config, files.tensors
-    fingerprints = Fingerprints(tensors)
-    checkpoint = open_checkpoint(folder, config, fingerprints.tensors)
-    source = str(folder.resolve()) if is_local(model) else model
-    planned = plan(source, folder, config, checkpoint, options, files.adapter, checkpoint.cache_scales())
+    fingerprints = Fingerprints(files.tensors)
+    checkpoint = open_checkpoint(files.folder, files.config, fingerprints.tensors)
+    source = str(files.folder.resolve()) if is_local(model) else model
+    make_plan = partial(
+        plan, source, files.folder, files.config, checkpoint, options, files.adapter, checkpoint.cache_scales()
+    )
+
+    planned = make_plan()
     target = find_target(planned.manifest.target)
     target.check_build(options)
     checkpoint.check_all_claimed(planned.unused)
+    _check_space(out, sum(map(weight_bytes, planned.graphs)))
+    no_text = files.export_tokenizer(out)
+    planned.embedder.export_tensors(out)
+    if options.calibrate:  # the slow work comes after every refusal
+        text = Path(options.calibrate).expanduser()
+        planned = make_plan(read_passages(text, out, replace(planned.manifest, no_text=no_text)))
     if options.adapter_slots:
-        note_base(planned.graphs, config, tensors, [folder, files.adapter.folder] if files.adapter else [folder])
+        note_base(planned.graphs, files.config, files.tensors, files.folders)
 
-    needed, free = sum(map(weight_bytes, planned.graphs)), shutil.disk_usage(out).free
+    for rank, graph in enumerate(planned.graphs):
+        save_graph(graph, planned.manifest.rank_folder(out, rank))
+    packages = {package: metadata.version(package) for package in ("onnx", "onnx-ir", "numpy")}
+    manifest = replace(
+        planned.manifest,
+        no_text=no_text,
+        followed=planned.manifest.followed | {name: [] for name in files.names_read(out)},
+        source_tensors=fingerprints.of(sorted(checkpoint.claimed)),
+        built_with={"llmc": VERSION, "python": platform.python_version(), **packages},
+    )
+    write_manifest(out, replace(manifest, backend=target.compile(out, manifest)))
+
+
+def _check_space(out: Path, needed: int) -> None:
+    free = shutil.disk_usage(out).free
     if needed > free:
         raise LlmcError(
             f"The engine needs {format_bytes(needed)} of disk space, and {out.parent} has {format_bytes(free)} free. "
             "Free some, write elsewhere, or use --quantize."
         )
-    manifest = replace(
-        planned.manifest,
-        no_text=files.export_tokenizer(out),
-        followed=planned.manifest.followed | {name: [] for name in files.names_read(out)},
-        built_with={"llmc": VERSION, "python": platform.python_version()}
-        | {package: metadata.version(package) for package in ("onnx", "onnx-ir", "numpy")},
-    )
-    planned.embedder.export_tensors(out)
-    for rank, graph in enumerate(planned.graphs):
-        save_graph(graph, manifest.rank_folder(out, rank))
-    manifest = replace(manifest, source_tensors=fingerprints.of(sorted(checkpoint.claimed)))
-    write_manifest(out, replace(manifest, backend=target.compile(out, manifest)))

@@ -251,7 +251,7 @@ def _read_text_rules(config: JsonConfig, followed: Followed) -> TextRules:
 
 
 def _read_limit(transformer: JsonConfig, tokenizer: JsonConfig, context: int, followed: Followed) -> int | None:
-    """The most tokens that a text keeps, where that is fewer than the engine's context."""
+    """The most tokens that a text keeps, unless the engine's context is shorter."""
     places = [
         (transformer.section("processing_kwargs").section("text"), "max_length"),
         (transformer.section("tokenizer_args"), "model_max_length"),
@@ -262,7 +262,7 @@ def _read_limit(transformer: JsonConfig, tokenizer: JsonConfig, context: int, fo
     for config, key in places:
         if config.get(key) is not None:
             limit = config.size(key, least=2, most=10**40)  # transformers writes 1e30 for no limit
-            if limit >= context:
+            if limit > context:
                 return None
             followed.note(config.where, **{key: limit})
             return limit

@@ -43,6 +43,11 @@ class ModelFiles:
             return ModelFiles(folder, config, config, tensors, files, None)
         return ModelFiles(folder, config, *apply_replacements(adapter, config, tensors), files, adapter)
 
+    @property
+    def folders(self) -> list[Path]:
+        """The checkpoint's, then the adapter's."""
+        return [self.folder, self.adapter.folder] if self.adapter else [self.folder]
+
     def export_tokenizer(self, out: Path) -> str | None:
         """Returns why there is none. An adapter's own comes first, for its added tokens and chat template."""
         if self.adapter is None:

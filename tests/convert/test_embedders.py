@@ -17,7 +17,8 @@ from tests.support.oracles import TOLERANCE
 from tests.support.tokenizers import write_json
 
 PROMPTS = {"query": "the dogs: ", "title": "hello user "}
-MESSAGES = {"message": {"method": "forward", "method_output_name": "last_hidden_state", "format": "flat"}}
+FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+MESSAGES = {"text": FORWARD, "message": FORWARD | {"format": "flat"}}
 
 
 def close(actual, expected):
@@ -58,9 +59,7 @@ def test_every_module_and_setting(folder):
         close(engine.embed(TEXTS), vectors(folder))
         actual = engine.embed(TEXTS, prompt_name="title", dimensions=33, normalize=False)
         close(actual, vectors(folder, normalize=False, prompt_name="title", truncate_dim=33))
-        close(engine.embed(long, truncate=True), vectors(folder, long))
-        with pytest.raises(llmc.LlmcError, match="30"):
-            engine.embed(long)
+        close(engine.embed(long), vectors(folder, long))
         with pytest.raises(llmc.LlmcError, match=r"`dimensions` .* 1 to 40"):
             engine.embed(TEXTS, dimensions=41)
     manifest = read_manifest(folder.parent / "moved")
