@@ -20,11 +20,11 @@ def follow_adapter_tokens(manifest: Manifest, followed: Followed) -> Manifest:
             return manifest
         tokenizer = load_tokenizer(Path(scratch))
     eos, pad = tokenizer.role_id("eos_token"), tokenizer.role_id("pad_token")
-    own, base = (read_tokenizer_config(folder).special_tokens.get("eos_token") for folder in followed.folders)
+    own, base = (read_tokenizer_config(folder).special_tokens for folder in followed.folders)
     settings_file = followed.adapter / "tokenizer_config.json"
 
     classifier = manifest.classifier
-    if eos is not None and own != base:
+    if eos is not None and own.get("eos_token") != base.get("eos_token"):
         followed.note(settings_file, eos_token=eos)
         manifest = replace(manifest, eos_token_ids=list(dict.fromkeys([eos, *manifest.eos_token_ids])))
         if classifier and classifier.read_at == "last_marker":

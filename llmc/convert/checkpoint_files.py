@@ -36,8 +36,8 @@ def locate_checkpoint(model: str, revision: str | None, weights: bool = True) ->
     patterns += module_patterns(folder, weights)
     if not weights:
         return locate(model, revision, patterns)
-    named = [str(config.get(_NAMED_WEIGHTS)).removesuffix(".index.json").replace(".safetensors", "*.safetensors")]
-    for form in named if config.get(_NAMED_WEIGHTS) else _WEIGHT_FORMS:
+    named = str(config.get(_NAMED_WEIGHTS, "")).removesuffix(".index.json")
+    for form in [named.replace(".safetensors", "*.safetensors")] if named else _WEIGHT_FORMS:
         folder = locate(model, revision, [*patterns, *TOKENIZER_PATTERNS, form, f"{form}.index.json"])
         if any(folder.glob(form)):
             break

@@ -9,6 +9,7 @@ from llmc.base.errors import LlmcError, brief, warn
 from llmc.base.files import inside, parse_json, read_text
 from llmc.base.json_config import JsonConfig
 from llmc.convert.checkpoint import Checkpoint
+from llmc.convert.embedder_text import MODEL_FILE, TRANSFORMER_FILES, read_model_settings
 from llmc.convert.followed import Followed
 from llmc.format.embedding import MODULES_FILE, Embedding, TextRules, VectorModule
 from llmc.runtime.pooling import ACTIVATIONS
@@ -16,11 +17,8 @@ from llmc.weights.tensor_files import open_tensors
 
 _LISTING = "modules.json"
 _USUAL_POOLING = "1_Pooling/config.json"
-_MODEL_FILE = "config_sentence_transformers.json"
-_OLD_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in _OLD_FAMILIES]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-EMBEDDER_PATTERNS = [_LISTING, _USUAL_POOLING, _MODEL_FILE, *_TRANSFORMER_FILES]
+EMBEDDER_PATTERNS = [_LISTING, _USUAL_POOLING, MODEL_FILE, *TRANSFORMER_FILES]
 
 # llmc's name for each mode, its name in `pooling_mode`, and its older flag. Flags join their modes in this order.
 _MODES = [
@@ -31,9 +29,8 @@ _MODES = [
     ("weighted_mean", "weightedmean", "pooling_mode_weightedmean_tokens"),
     ("last", "lasttoken", "pooling_mode_lasttoken"),
 ]
-# For each `transformer_task`, the head that it is and the model's output that it reads.
-_TASKS = {"feature-extraction": ("embed", "last_hidden_state"), "sequence-classification": ("classify", "logits")}
 _TENSOR_PARTS = {"linear.weight": "weight", "linear.bias": "bias", "norm.weight": "weight", "norm.bias": "bias"}
+_ORDER = (["Transformer"], ["Pooling"], ["Dense", "LayerNorm", "Normalize"])  # the last may repeat
 _MAX_WIDTH = 1 << 16
 
 
@@ -73,36 +70,34 @@ def module_patterns(folder: Path, weights: bool) -> list[str]:
 
 def read_embedder(followed: Followed, hidden: int, context: int, pooling: str | None) -> EmbedderFiles:
     """A `pooling` that the user gives takes the place of the checkpoint's modules."""
-    homes = [
-        folder for folder in followed.folders if (folder / _LISTING).exists() or (folder / _USUAL_POOLING).exists()
-    ]
-    if not homes:
+    home = next(filter(_describes_pooling, followed.folders), None)
+    if home is None:
         return EmbedderFiles(pooling)
-    # A folder that lists its modules is a whole model, and takes no setting from a base model's.
-    folders = followed.folders[: followed.folders.index(homes[0]) + 1 if (homes[0] / _LISTING).exists() else None]
-    notes = Followed(followed.checkpoint, followed.adapter)
+    # An adapter that lists its modules is a whole model, and takes no setting from the base model.
+    is_whole = home == followed.adapter and (home / _LISTING).exists()
+    module_notes, text_notes = (Followed(followed.checkpoint, followed.adapter) for _ in range(2))
     try:
-        found = _read_modules(homes[0], hidden, notes)
-        found = _with_settings(found, folders, context, notes)
+        found = _read_modules(home, hidden, module_notes)
+        rules, truncate_dim = read_model_settings([home] if is_whole else followed.folders, context, text_notes)
     except LlmcError as error:
         if pooling is None:
             raise LlmcError(f"{error} Pass --pooling to build the model without its embedding settings.") from None
         warn(f"With --pooling, the model is built without its embedding settings. {error}")
         return EmbedderFiles(pooling)
-    followed.files |= notes.files
+
+    followed.files |= text_notes.files
+    embedding = replace(found.embedding, truncate_dim=truncate_dim)
     if pooling is None:
-        return found
-    embedding = replace(found.embedding, modules=[])
+        followed.files |= module_notes.files
+        return replace(found, text_rules=rules, embedding=embedding)
     if found.tensors:
-        warn(f"--pooling takes the place of all modules in {homes[0] / _LISTING}, also those after the pooling.")
+        warn(f"--pooling takes the place of all modules in {home / _LISTING}, also those after the pooling.")
         embedding = replace(embedding, truncate_dim=None)
-    followed.files = {name: lines for name, lines in followed.files.items() if not _is_module_file(name)}
-    return EmbedderFiles(pooling, found.text_rules, embedding)
+    return EmbedderFiles(pooling, rules, replace(embedding, modules=[]))
 
 
-def _is_module_file(name: str) -> bool:
-    name = name.removeprefix("adapter/")
-    return name == _LISTING or name.endswith("/config.json")
+def _describes_pooling(folder: Path) -> bool:
+    return (folder / _LISTING).exists() or (folder / _USUAL_POOLING).exists()
 
 
 def _listed_modules(folder: Path) -> list[tuple[str, Path]]:
@@ -126,7 +121,7 @@ def _read_modules(folder: Path, hidden: int, followed: Followed) -> EmbedderFile
         listed = [(kind, path) for kind, path in _listed_modules(folder) if kind != "Dropout"]
         followed.note(listing, modules=", ".join(kind for kind, _ in listed))
     for position, (kind, _) in enumerate(listed):
-        if kind not in {0: ["Transformer"], 1: ["Pooling"]}.get(position, ["Dense", "LayerNorm", "Normalize"]):
+        if kind not in _ORDER[min(position, 2)]:
             raise LlmcError(
                 f"{listing} lists the module {brief(kind.removeprefix('class '))} where llmc does not apply it. "
                 "It applies Transformer, then Pooling, then any of Dense, LayerNorm and Normalize."
@@ -155,7 +150,8 @@ def _read_pooling(config: JsonConfig, followed: Followed) -> tuple[list[str], bo
     named = [name.lower() for name in config.list_of("pooling_mode", str, expectation)]
     if len(named) > len(_MODES) or not set(named) <= by_name.keys():
         config.refuse("pooling_mode", expectation)
-    modes = [by_name[name] for name in named] or [mode for mode, _, flag in _MODES if config.flag(flag)] or ["mean"]
+    flagged = [mode for mode, _, flag in _MODES if config.flag(flag)]
+    modes = [by_name[name] for name in named] or flagged or ["mean"]
     include_prompt = config.flag("include_prompt", True)
     followed.note(config.where, pooling="+".join(modes), include_prompt=include_prompt)
     return modes, include_prompt
@@ -185,85 +181,5 @@ def _read_vector_module(
         shapes["linear.bias"] = (outputs,)
     if residual and outputs != width:
         shapes["residual.weight"] = (outputs, width)
-    followed.note(config.where, out_features=outputs, activation_function=activation, use_residual=residual or None)
+    followed.note(config.where, out_features=outputs, activation=activation, use_residual=residual or None)
     return VectorModule("dense", outputs, activation, residual), shapes
-
-
-def _with_settings(found: EmbedderFiles, folders: list[Path], context: int, followed: Followed) -> EmbedderFiles:
-    """Add what the model's and the Transformer module's settings say."""
-    model = _first_config(folders, [_MODEL_FILE])
-    model.choice("model_type", ["sentencetransformer", "crossencoder"], "SentenceTransformer")
-    listed = model.section("prompts")
-    prompts = {name: listed.get(name, "") for name in listed.values}
-    if not all(isinstance(text, str) for text in prompts.values()):
-        model.refuse("prompts", "a text for each name")
-    default = model.get("default_prompt_name")
-    if default not in (None, "query", "document", *prompts):
-        model.refuse("default_prompt_name", "the name of one of `prompts`")
-    truncate_dim = None if model.get("truncate_dim") is None else model.size("truncate_dim")
-    if model.values:
-        names = ", ".join(name for name, text in prompts.items() if text)
-        followed.note(model.where, prompts=names or None, default_prompt_name=default, truncate_dim=truncate_dim)
-
-    transformer = _first_config(folders, _TRANSFORMER_FILES)
-    rules = _read_text_rules(transformer, followed)
-    limit = _read_limit(transformer, _first_config(followed.folders, ["tokenizer_config.json"]), context, followed)
-    rules = replace(rules, prompts=prompts, default_prompt=default if prompts.get(default) else None, max_tokens=limit)
-    return replace(found, text_rules=rules, embedding=replace(found.embedding, truncate_dim=truncate_dim))
-
-
-def _first_config(folders: list[Path], names: list[str]) -> JsonConfig:
-    files = (folder / name for folder in folders for name in names)
-    return next((JsonConfig.read(file) for file in files if file.exists()), JsonConfig({}))
-
-
-def _read_text_rules(config: JsonConfig, followed: Followed) -> TextRules:
-    loading = ("model_args", "model_kwargs", "config_args", "config_kwargs")
-    config.allow_only(
-        *("max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"),
-        *("processing_kwargs", "unpad_inputs", "tokenizer_args", "processor_kwargs", *loading),
-    )
-    for key in loading:
-        config.section(key).allow_only("trust_remote_code", "dtype", "torch_dtype", "attn_implementation")
-    for key in ("tokenizer_args", "processor_kwargs"):
-        config.section(key).allow_only("trust_remote_code", "padding_side", "model_max_length")
-    processing = config.section("processing_kwargs")
-    processing.section("common").allow_only("return_tensors", "padding_side")
-    processing.section("text").allow_only("max_length", "padding", "padding_side", "truncation")
-    if processing.section("text").get("truncation", True) not in (True, "longest_first"):
-        processing.section("text").refuse("truncation", "true or longest_first")
-
-    head, output = _TASKS[config.choice("transformer_task", _TASKS, "feature-extraction")]
-    modalities = config.section("modality_config")
-    for name in {"text", "message"} & modalities.values.keys():
-        modalities.section(name).choice("method", ["forward"])
-        modalities.section(name).choice("method_output_name", [output])
-    chat_format, options = None, processing.section("chat_template")
-    if "message" in modalities.values:
-        chat_format = modalities.section("message").choice("format", ["flat", "structured"])
-        for key in options.values.keys() & {"padding", "truncation", "max_length", "restore_suffix", "chat_template"}:
-            options.refuse(key, "it to be absent, since only the template's own variables are passed on")
-    lower_case = config.flag("do_lower_case")
-    if config.values:
-        followed.note(config.where, do_lower_case=lower_case or None, message_format=chat_format)
-    chat_options = dict(options.values) if chat_format else {}
-    return TextRules(head, lower_case=lower_case, chat_format=chat_format, chat_options=chat_options)
-
-
-def _read_limit(transformer: JsonConfig, tokenizer: JsonConfig, context: int, followed: Followed) -> int | None:
-    """The most tokens that a text keeps, unless the engine's context is shorter."""
-    places = [
-        (transformer.section("processing_kwargs").section("text"), "max_length"),
-        (transformer.section("tokenizer_args"), "model_max_length"),
-        (transformer.section("processor_kwargs"), "model_max_length"),
-        (transformer, "max_seq_length"),
-        (tokenizer, "model_max_length"),
-    ]
-    for config, key in places:
-        if config.get(key) is not None:
-            limit = config.size(key, least=2, most=10**40)  # transformers writes 1e30 for no limit
-            if limit > context:
-                return None
-            followed.note(config.where, **{key: limit})
-            return limit
-    return None

@@ -53,7 +53,8 @@ class Fingerprints:
         _, step = next(weight.runs())
         while start < count:
             if start not in runs:
-                weight.rows(start, min(start + step, count, *(later for later in list(runs) if later > start)))
+                next_read = min((later for later in list(runs) if later > start), default=count)
+                weight.rows(start, min(start + step, next_read))
             stop, crc = runs[start]
             value = _multiply(value, _shift((stop - start) * weight.nbytes // count)) ^ crc
             start = stop

@@ -56,7 +56,8 @@ class ModelFiles:
         if export_tokenizer(own, out, self.folder) is None:
             return None
         no_text = export_tokenizer(self.folder, out)
-        before, after = (find_architecture(config).config.vocabulary for config in (self.base_config, self.config))
+        before = find_architecture(self.base_config).config.vocabulary
+        after = find_architecture(self.config).config.vocabulary
         has_settings = any(any(own.glob(pattern)) for pattern in TOKENIZER_PATTERNS)
         if not no_text and (after > before or has_settings):
             warn(

@@ -38,7 +38,8 @@ def settle_tables(architecture: Architecture, checkpoint: Checkpoint) -> Archite
     table, head = table_names(architecture, tensors)
     if _is_packed(table, tensors) or (table in tensors and tensors[table].dtype in (FLOAT8, np.int8)):
         raise LlmcError(f"{checkpoint.where} has a quantised {table}; llmc needs the embedding table unquantised.")
-    if architecture.head != "language" or not config.flag("tie_word_embeddings") or is_tied(architecture, tensors):
+    says_tied = architecture.head == "language" and config.flag("tie_word_embeddings")
+    if not says_tied or is_tied(architecture, tensors):
         return architecture
     warn(
         f"`tie_word_embeddings` is on in {config.where}, but the checkpoint's {head} differs from {table}. "

@@ -34,7 +34,8 @@ def _matrices(graph: ir.Graph) -> list[Matrix]:
 
 
 def _has_narrow_weights(manifest: Manifest, graph: ir.Graph) -> bool:
-    return any(matrix.format == "dense" and matrix.data.dtype.name != manifest.dtype for matrix in _matrices(graph))
+    dense = [matrix for matrix in _matrices(graph) if matrix.format == "dense"]
+    return any(matrix.data.dtype.name != manifest.dtype for matrix in dense)
 
 
 def _has_fp8_blocks(manifest: Manifest, graph: ir.Graph) -> bool:

@@ -25,7 +25,8 @@ def as_model(graph: ir.Graph) -> ir.Model:
 
 
 def weight_bytes(graph: ir.Graph) -> int:
-    return sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value is not None)
+    tensors = [value.const_value for value in graph.initializers.values()]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def save_graph(graph: ir.Graph, folder: Path) -> None:

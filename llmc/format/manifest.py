@@ -141,11 +141,11 @@ class Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Seal a folder: record the manifest with the size and digest of every file in it."""
-    files = {
-        path.relative_to(folder).as_posix(): StoredFile(bytes=path.stat().st_size, digest=digest(path, "crc32"))
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path.name != MANIFEST_FILE
-    }
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and path.name != MANIFEST_FILE:
+            name = path.relative_to(folder).as_posix()
+            files[name] = StoredFile(bytes=path.stat().st_size, digest=digest(path, "crc32"))
     sealed = replace(manifest, files=files, digest_method="crc32")
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(sealed)}
     (folder / MANIFEST_FILE).write_text(json.dumps({**content, "checksum": checksum(content)}, indent=1))

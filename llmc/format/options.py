@@ -28,7 +28,8 @@ def _make_plain(options: object) -> None:
 def _label_names(given: object) -> tuple[str, ...]:
     given = [name.strip() for name in given.split(",")] if isinstance(given, str) else given
     names = tuple(given) if isinstance(given, Iterable) else ()
-    if not names or not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+    are_texts = all(isinstance(name, str) and name for name in names)
+    if not names or not are_texts or len(set(names)) < len(names):
         raise LlmcError(f"`labels` must be names that differ and are not empty, not {brief(given)}.")
     return names
 

@@ -80,7 +80,9 @@ class Adapter:
         """Whether this belongs to a part that an engine leaves out: an unused pooler, or an encoder's decoder."""
         if name.startswith("pooler."):
             return not any(other.startswith("pooler.") for other in model_names)
-        return name.startswith(("decoder.", "lm_head.")) and any(other.startswith("encoder.") for other in model_names)
+        if name.startswith(("decoder.", "lm_head.")):
+            return any(other.startswith("encoder.") for other in model_names)
+        return False
 
     def fit(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Factors]:
         """The factors for a model whose modules, by `short` name, have these shapes."""
@@ -118,14 +120,17 @@ def read_adapter(folder: Path) -> Adapter:
         if weight.dtype not in (*DTYPES.values(), np.float64) or 0 in weight.shape:
             raise LlmcError(f"Tensor {stored} in {path} is {weight.dtype} {list(weight.shape)}; llmc needs floats.")
         if match := _FACTOR.fullmatch(name):
-            halves.setdefault((match["module"], bool(match["table"])), {})[match["linear"] or match["table"]] = weight
+            pair = halves.setdefault((match["module"], bool(match["table"])), {})
+            pair[match["linear"] or match["table"]] = weight
         elif "lora_" in name:
             raise LlmcError(f"Tensor {stored} in {path} is no part of plain LoRA. Merge the adapter with PEFT.")
         elif ".original_module." in name:  # what a trained copy started from
             saved.setdefault(short(_WRAPPER.sub("", name)), weight)
         else:
             saved[short(_WRAPPER.sub("", name))] = weight
-    factors = {short(module): _pair(path, config, module, table, pair) for (module, table), pair in halves.items()}
+    factors = {}
+    for (module, table), pair in halves.items():
+        factors[short(module)] = _pair(path, config, module, table, pair)
     if not factors or len(factors) != len(halves):
         raise LlmcError(f"{path} holds {'a module under two names' if factors else 'no LoRA tensors'}. Save it again.")
     return Adapter(folder, config, factors, saved)

@@ -59,7 +59,7 @@ class AdapterConfig(JsonConfig):
                 "a start that leaves the base weights alone. Save the adapter as plain LoRA with "
                 "`path_initial_model_for_weight_conversion`, or merge it with PEFT",
             )
-        self.trainers_keys = [key for key, value in self.values.items() if value and key not in _READ | _INERT]
+        self.trainers_keys = [key for key in self.values if self.get(key) and key not in _READ | _INERT]
         for key in self.trainers_keys:
             if key in _UNSUPPORTED or not self._is_trainers(key):
                 self.refuse(key, "it to be off, since it implements no such option. Merge the adapter with PEFT")
@@ -126,7 +126,8 @@ class AdapterConfig(JsonConfig):
         started = time.thread_time()
         try:
             if pattern not in self._compiled:
-                counts = (max(int(count[:9]), 1) for count in re.findall(r"\{(\d+)", pattern[:_MAX_PATTERN_SIZE]))
+                repeats = re.findall(r"\{(\d+)", pattern[:_MAX_PATTERN_SIZE])
+                counts = (max(int(count[:9]), 1) for count in repeats)
                 if len(pattern) * math.prod(counts) > _MAX_PATTERN_SIZE:  # compiling unrolls counted repeats
                     raise TimeoutError
                 self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)

@@ -2,9 +2,11 @@
 
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from llmc.base.errors import warn
+from llmc.base.errors import LlmcError, warn
+from llmc.base.files import MAX_TEXT_BYTES, read_start
 
 _PATTERNS = {
     "pooling and modules": ["modules.json", "*_Pooling/config.json", "*_Dense/*", "*_LayerNorm/*"],
@@ -17,16 +19,15 @@ _PATTERNS = {
 
 def side_file_checksums(folder: Path) -> dict[str, int]:
     """By name within the folder."""
-    return {
-        name: checksum for patterns in _PATTERNS.values() for name, checksum in _checksums(folder, patterns).items()
-    }
+    return _checksums(folder, [pattern for patterns in _PATTERNS.values() for pattern in patterns])
 
 
 def warn_of_ignored_files(folder: Path, engines_own: Mapping[str, int]) -> None:
     """A file that is a copy of the one that the engine was built from loses nothing."""
     ignored = []
     for subject, patterns in _PATTERNS.items():
-        names = [name for name, checksum in _checksums(folder, patterns).items() if engines_own.get(name) != checksum]
+        found = _checksums(folder, patterns)
+        names = [name for name in found if found[name] != engines_own.get(name)]
         if names:
             ignored.append(f"{subject} ({', '.join(names)})")
     if ignored:
@@ -37,5 +38,8 @@ def warn_of_ignored_files(folder: Path, engines_own: Mapping[str, int]) -> None:
 
 
 def _checksums(folder: Path, patterns: list[str]) -> dict[str, int]:
-    files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
-    return {file.relative_to(folder).as_posix(): zlib.crc32(file.read_bytes()) for file in files}
+    found = {}
+    for file in (file for pattern in patterns for file in sorted(folder.glob(pattern))):
+        with suppress(OSError, LlmcError):  # what cannot be read could not be followed either
+            found[file.relative_to(folder).as_posix()] = zlib.crc32(read_start(file, MAX_TEXT_BYTES))
+    return found

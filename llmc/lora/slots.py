@@ -22,7 +22,8 @@ class SlotLayout:
     def __init__(self, graph: ir.Graph) -> None:
         self._slots = slots = Slots.of(graph)
         inputs = Signature.of(graph).adapters
-        self._dtype = next((value.dtype.numpy() for value in inputs.values() if value.dtype), DTYPES["float32"])
+        dtypes = [value.dtype.numpy() for value in inputs.values() if value.dtype]
+        self._dtype = dtypes[0] if dtypes else DTYPES["float32"]
         self._own_sites = [site for site in slots.sites if site.shapes().keys() <= inputs.keys()]
         head = graph.initializers.get(slots.head[1]) if slots.head else None
         self._own_head = head.const_value.numpy().astype(np.float32) if head and head.const_value else None

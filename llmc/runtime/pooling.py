@@ -60,7 +60,8 @@ class Embedder:
             if weight is None:
                 vector = _unit(vector)
             elif module.kind == "layer_norm":
-                vector = (vector - vector.mean()) / math.sqrt(vector.var() + _LAYER_NORM_EPSILON) * weight + bias
+                deviation = math.sqrt(vector.var() + _LAYER_NORM_EPSILON)
+                vector = (vector - vector.mean()) / deviation * weight + bias
             else:
                 given = vector.astype(np.float32)
                 vector = ACTIVATIONS[module.activation](weight @ given + bias)
@@ -104,7 +105,8 @@ class Pooling:
     def result(self) -> Array:
         """Each mode's vector, joined."""
         count = len(self.span)
-        divisors = {"mean": count, "mean_sqrt_len": math.sqrt(count), "weighted_mean": sum(self.span) + count}
+        weights = sum(self.span) + count  # each row's is its position, counted from 1
+        divisors = {"mean": count, "mean_sqrt_len": math.sqrt(count), "weighted_mean": weights}
         return np.concatenate([self._reduced[mode] / divisors.get(mode, 1) for mode in self._modes])
 
 

@@ -26,6 +26,10 @@ class Origin:
     rows: Array
     columns: tuple[int, int]
 
+    def take_columns(self, start: int, stop: int) -> Origin:
+        first = self.columns[0]
+        return replace(self, columns=(first + start, first + stop))
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -82,12 +86,8 @@ class Matrix:
 
     def take_columns(self, start: int, stop: int) -> Matrix:
         """Keep inputs `start` to `stop`."""
-        cut = replace(
-            self,
-            name=f"{self.name}[:,{start}:{stop}]",
-            inputs=stop - start,
-            origins=tuple(replace(o, columns=(o.columns[0] + start, o.columns[0] + stop)) for o in self.origins),
-        )
+        origins = tuple(origin.take_columns(start, stop) for origin in self.origins)
+        cut = replace(self, name=f"{self.name}[:,{start}:{stop}]", inputs=stop - start, origins=origins)
         if self.format not in BITS:
             cut = replace(cut, data=self.data.take_columns(np.arange(start, stop)))
             if self.scale and self.scale.shape[1] > 1:
@@ -95,8 +95,10 @@ class Matrix:
             return cut
         assert self.scale
         stored = self._stored_columns()[start:stop]
-        codes = self.data.map(unpack_nibbles, width=2 * self.data.shape[1]) if self.format == "int4" else self.data
-        return cut.with_codes(self.format, codes.take_columns(stored), self.scale, self.zero, stored // self.group)
+        codes, groups = self.data, stored // self.group
+        if self.format == "int4":
+            codes = codes.map(unpack_nibbles, width=2 * codes.shape[1])
+        return cut.with_codes(self.format, codes.take_columns(stored), self.scale, self.zero, groups)
 
     def with_blocks(self, scale: Weight, height: int, width: int) -> Matrix:
         """This FP8 matrix with one scale for each block. The last blocks may be cut short.
@@ -109,7 +111,7 @@ class Matrix:
     def _with_runs(self, scale: Weight, runs: Array) -> Matrix:
         """FP8 input `j` takes column `runs[j]` of the scale. Runs are cut into equal groups that repeat their scale."""
         sizes = np.unique(runs, return_counts=True)[1]
-        group = len(runs) if len(sizes) == 1 else next((size for size in _GROUPS if not (sizes % size).any()), None)
+        group = len(runs) if len(sizes) == 1 else _largest_group(sizes)
         if group is None:
             raise LlmcError(
                 f"{self.name} has an FP8 scale for a run of {sizes[sizes % 16 > 0][0]} inputs; llmc needs multiples "
@@ -123,10 +125,10 @@ class Matrix:
         Groups may be scattered and of any size. They are sorted and padded into the one layout above.
         """
         ids, sizes = np.unique(groups, return_counts=True)
-        fitting = (group for group in _GROUPS if not (sizes % group).any())
-        group = next(fitting, _GROUPS[-1])
+        group = _largest_group(sizes) or _GROUPS[-1]
         members = np.split(np.argsort(groups, kind="stable"), np.cumsum(sizes)[:-1])
-        padded = np.concatenate([np.pad(part, (0, -len(part) % group), constant_values=-1) for part in members])
+        members = [np.pad(part, (0, -len(part) % group), constant_values=-1) for part in members]
+        padded = np.concatenate(members)
         order = padded[np.maximum.accumulate(np.where(padded >= 0, np.arange(len(padded)), 0))]
         in_order = np.array_equal(order, np.arange(len(groups)))
         scale_columns = np.repeat(ids, -(-sizes // group))
@@ -136,8 +138,7 @@ class Matrix:
             run = codes.rows(start, stop)
             if not in_order:
                 run = run.take(order, axis=1)
-                zeros = zero.rows(start, stop)[:, groups[order[padding]]] if zero else 1 << (BITS[format] - 1)
-                run[:, padding] = zeros
+                run[:, padding] = zero.rows(start, stop)[:, groups[order[padding]]] if zero else _middle(format)
             return pack_nibbles(run) if format == "int4" else run
 
         return replace(
@@ -159,7 +160,7 @@ class Matrix:
             values = (unpack_nibbles(codes) if self.format == "int4" else codes).astype(np.float32)
             groups = values.reshape(stop - start, -1, self.group)
             if self.format in BITS:
-                groups -= self.zero.rows(start, stop)[:, :, None] if self.zero else 1 << (BITS[self.format] - 1)
+                groups -= self.zero.rows(start, stop)[:, :, None] if self.zero else _middle(self.format)
             groups *= scale.rows(start, stop).astype(np.float32)[:, :, None]
             values = groups.reshape(stop - start, -1)
             return cast(values if self.order is None else values[:, self._stored_columns()], dtype)
@@ -175,10 +176,21 @@ class Matrix:
         """Whether the two have one layout, so that their rows can be stacked."""
 
         def layout(matrix: Matrix) -> object:
-            parts = [part and (part.shape[1:], part.dtype) for part in (matrix.data, matrix.scale, matrix.zero)]
-            return matrix.format, matrix.round_input, parts, None if matrix.order is None else matrix.order.tobytes()
+            parts = (matrix.data, matrix.scale, matrix.zero)
+            row_types = [part and (part.shape[1:], part.dtype) for part in parts]
+            order = None if matrix.order is None else matrix.order.tobytes()
+            return matrix.format, matrix.round_input, row_types, order
 
         return layout(self) == layout(other)
+
+
+def _largest_group(sizes: Array) -> int | None:
+    """The one that divides all of these."""
+    return next((group for group in _GROUPS if not (sizes % group).any()), None)
+
+
+def _middle(format: str) -> int:
+    return 1 << (BITS[format] - 1)
 
 
 def join(parts: Sequence[Matrix]) -> Matrix:

@@ -39,7 +39,8 @@ class Fp8Checkpoint(Checkpoint):
         if self.scheme.block:
             height, width = self.scheme.block
             blocks = (-(-shape[0] // height), -(-shape[1] // width))
-            if self.claim(name).shape not in ((1,), (1, 1), (shape[0], 1)) or self.claim(name).shape == blocks:
+            stored = self.claim(name).shape
+            if stored == blocks or stored not in ((1,), (1, 1), (shape[0], 1)):  # a checkpoint may mix the kinds
                 return matrix.with_blocks(Weight.of(self._checked(name, blocks)), height, width)
         scales = self._scales(name, shape[0]).reshape(-1, 1)
         return replace(matrix, scale=Weight.of(np.broadcast_to(scales, (shape[0], 1))))
@@ -60,7 +61,8 @@ class Fp8Checkpoint(Checkpoint):
         return {module: (scales["k"], scales["v"]) for module, scales in found.items()}
 
     def _named(self, module: str, spellings: tuple[str, ...]) -> str | None:
-        return next((name for spelling in spellings if (name := f"{module}.{spelling}") in self.tensors), None)
+        names = (f"{module}.{spelling}" for spelling in spellings)
+        return next((name for name in names if name in self.tensors), None)
 
     def _scales(self, name: str, channels: int = 1) -> Array:
         shape = self.claim(name).shape

@@ -26,7 +26,9 @@ class PackedCheckpoint(Checkpoint):
         self._held, self._lock = lru_cache(maxsize=4)(Weight.read), threading.Lock()
 
     def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:
-        return self._unpack(module, *shape) if f"{module}.qweight" in self.tensors else super().matrix(module, shape)
+        if f"{module}.qweight" in self.tensors:
+            return self._unpack(module, *shape)
+        return super().matrix(module, shape)
 
     def check_all_claimed(self, unused: Iterable[str]) -> None:
         """AutoGPTQ gives every module a bias. One of zeros changes nothing."""
@@ -78,11 +80,13 @@ class AwqCheckpoint(PackedCheckpoint):
             return fields.T[wanted // 8 * 8 + _AWQ_NIBBLES[wanted % 8]]
 
         def codes(name: str, count: int) -> Weight:
-            return self._turned(self._words(f"{module}.{name}", count, -(-outputs // 8)), (outputs, count), _UINT8, cut)
+            words = self._words(f"{module}.{name}", count, -(-outputs // 8))
+            return self._turned(words, (outputs, count), _UINT8, cut)
 
         groups = self._groups(inputs)
         count = int(groups[-1]) + 1
-        data, scale, zero = codes("qweight", inputs), self._scales(module, outputs, count), codes("qzeros", count)
+        data, zero = codes("qweight", inputs), codes("qzeros", count)
+        scale = self._scales(module, outputs, count)
         return Matrix.of(module, data).with_codes("int4", data, scale, zero, groups)
 
 
@@ -113,7 +117,8 @@ class GptqCheckpoint(PackedCheckpoint):
             return split_words(words[:, start:stop].T, bits)[:, :inputs]
 
         words = self._words(f"{module}.qweight", -(-inputs * bits // 32), outputs)
-        data, scale = self._turned(words, (outputs, inputs), _UINT8, cut), self._scales(module, outputs, count)
+        data = self._turned(words, (outputs, inputs), _UINT8, cut)
+        scale = self._scales(module, outputs, count)
         zero = self._zeros(f"{module}.qzeros", outputs, count, bits)
         return Matrix.of(module, data).with_codes(f"int{bits}", data, scale, zero, groups)
 
@@ -128,9 +133,11 @@ class GptqCheckpoint(PackedCheckpoint):
         """None where all lie in the middle of the range, which is the faster layout."""
 
         def points(words: Array) -> Array:
-            return (split_words(words, bits)[:, :outputs] + np.uint8(self.scheme.zero_offset)) & np.uint8(
-                (1 << bits) - 1
-            )
+            stored = split_words(words, bits)[:, :outputs]
+            return (stored + np.uint8(self.scheme.zero_offset)) & np.uint8((1 << bits) - 1)
+
+        def cut(words: Array, start: int, stop: int) -> Array:
+            return points(words).T[start:stop]
 
         words = self._words(name, count, -(-outputs * bits // 32))
         found, middle = points(words.read()), 1 << (bits - 1)
@@ -144,7 +151,7 @@ class GptqCheckpoint(PackedCheckpoint):
             )
         if self.scheme.zero_offset and low == 0:
             self._wrapped.append(name)
-        return self._turned(words, (outputs, count), _UINT8, lambda whole, start, stop: points(whole).T[start:stop])
+        return self._turned(words, (outputs, count), _UINT8, cut)
 
 
 def split_words(words: Array, bits: int) -> Array:

@@ -31,7 +31,8 @@ def read_scheme(folder: Path, config: Config) -> Scheme | None:
     """From `config.json`, or from the file that a tool writes beside it."""
     key = next((key for key in ("quantization_config", "compression_config") if config.get(key)), None)
     if key is None:
-        return next((_read_side_file(folder / name) for name in SIDE_FILES if (folder / name).exists()), None)
+        files = [folder / name for name in SIDE_FILES if (folder / name).exists()]
+        return _read_side_file(files[0]) if files else None
     section = config.section(key)
     # Early exports of ModelOpt name an algorithm and no method.
     method = section.choice("quant_method", _METHODS, "modelopt" if section.get("quant_algo") else None)
@@ -111,7 +112,8 @@ def _compressed_tensors(config: Config) -> Scheme:
     for described in (config, *weighted) if weighted else ():
         described.choice("format", _COMPRESSED_FORMATS, "float-quantized")
     weights = [group.section("weights") for group in weighted]
-    blocks = {_block(kind, "block_structure") for kind in weights if str(kind.get("strategy")).lower() == "block"}
+    by_block = [kind for kind in weights if str(kind.get("strategy")).lower() == "block"]
+    blocks = {_block(kind, "block_structure") for kind in by_block}
     if len(blocks) > 1:
         config.refuse("config_groups", "one `block_structure` for all")
     scheme = Scheme(
@@ -166,8 +168,8 @@ def _modelopt(config: Config) -> Scheme:
         config.choice("kv_cache_scheme", ("fp8",))
     else:
         _check_fp8(config, "kv_cache_scheme", ("tensor",))
-    ignored = _names(config, _spelling(config, "exclude_modules", "ignore")) if config.get("quant_algo") else ("*",)
-    return Scheme("fp8", round_input=True, ignored=ignored)
+    ignored = _names(config, _spelling(config, "exclude_modules", "ignore"))
+    return Scheme("fp8", round_input=True, ignored=ignored if config.get("quant_algo") else ("*",))
 
 
 def _spelling(config: Config, *keys: str) -> str:
