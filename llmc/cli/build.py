@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from llmc.cli.options import PATH, choice, shape_options
+from llmc.cli.options import PATH, adapter_slot_options, choice, shape_options
 from llmc.cli.output import note
 from llmc.format.options import POOLINGS
 
@@ -20,8 +20,7 @@ from llmc.format.options import POOLINGS
 @click.option("--calibrate", metavar="FILE", help="Text or JSON Lines for --quantize int4: less error, slower build.")
 @click.option("--gpu-arch", metavar="sm_NN", help="The GPU to build for, where it is not this machine's.")
 @click.option("--lora", metavar="ADAPTER", help="Merge a PEFT adapter: a folder or a hub id.")
-@click.option("--adapter-slots", type=int, default=0, help="Room for this many adapters, loaded while running.")
-@click.option("--adapter-rank", type=int, default=16, help="The highest rank of such an adapter.")
+@adapter_slot_options
 @click.option("--check", is_flag=True, help="Keep the engine only if it agrees with the reference implementation.")
 @click.option("--force", is_flag=True, help="Replace the engine in DIR. No other folder is ever replaced.")
 def build(model: str, out: Path, **options: Any) -> None:
