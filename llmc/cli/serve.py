@@ -16,12 +16,12 @@ from llmc.format.options import LoadOptions
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=PATH)
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
-@click.option("--name", "names", multiple=True, help="The model's name; once for each DIR.  [default: the folder's]")
-@click.option("--api-key", envvar="LLMC_API_KEY", show_envvar=True, help="Every route but /health then needs it.")
-@click.option("--adapter", "adapters", metavar="NAME=PATH", multiple=True, help="Serve a PEFT adapter as a model.")
-@click.option("--max-waiting", type=int, default=4096, help="Sequences that may wait; more are answered 429.")
-@click.option("--max-body-bytes", type=click.IntRange(1), default=16 << 20, help="Larger bodies are answered 413.")
-@click.option("--shutdown-seconds", type=click.IntRange(1), default=300, help="How long SIGTERM waits for requests.")
+@click.option("--name", "names", multiple=True, help="One for each DIR.  [default: the folder's name]")
+@click.option("--api-key", envvar="LLMC_API_KEY", show_envvar=True, help="Needed by all but /health.")
+@click.option("--adapter", "adapters", metavar="NAME=PATH", multiple=True, help="Serve a PEFT adapter too.")
+@click.option("--max-waiting", type=int, default=4096, help="Sequences that may wait; more get 429.")
+@click.option("--max-body-bytes", type=click.IntRange(1), default=16 << 20, help="Larger bodies get 413.")
+@click.option("--shutdown-seconds", type=click.IntRange(1), default=300, help="How long SIGTERM waits.")
 @load_options
 def serve(
     folders: tuple[Path, ...],

@@ -1,4 +1,4 @@
-"""Puts a checkpoint's tokenizer into an engine folder: its file as it came, and the settings that go with it."""
+"""Puts a checkpoint's tokenizer into an engine folder: its file as it came, and its settings."""
 
 import json
 import re
@@ -11,7 +11,12 @@ from tokenizers import AddedToken
 
 from llmc.base.errors import LlmcError, warn
 from llmc.base.files import read_start
-from llmc.convert.tokenizer_config import TEMPLATE_FOLDER, TOKEN_FLAGS, TokenizerConfig, read_tokenizer_config
+from llmc.convert.tokenizer_config import (
+    TEMPLATE_FOLDER,
+    TOKEN_FLAGS,
+    TokenizerConfig,
+    read_tokenizer_config,
+)
 from llmc.text.tokenizer import (
     JSON_FILE,
     SENTENCEPIECE_FILE,
@@ -35,11 +40,11 @@ TOKENIZER_PATTERNS: list[str] = [
     f"{TEMPLATE_FOLDER}/*.jinja",
 ]
 _UNREAD_FORMATS = ("tekken.json", "vocab.json", "sentencepiece.bpe.model")
-_CONVERT = f"Save it as {JSON_FILE} with transformers' save_pretrained, or remove it to build for token ids alone."
+_CONVERT = f"Save it as {JSON_FILE} with transformers' save_pretrained, or remove it to take only token ids."
 
 
 def export_tokenizer(source: Path, out: Path, config_folder: Path | None = None) -> str | None:
-    """Write the tokenizer of `source` into `out`. If it has none, say so; if it has one that is unreadable, raise.
+    """Write the tokenizer of `source` into `out`, or say that there is none. An unreadable one raises.
 
     `config_folder` holds the model's config.json, where `source` is an adapter.
     """
@@ -94,7 +99,7 @@ def _with_pipeline(settings: TokenizerSettings, path: Path, config: TokenizerCon
         with library_errors(f"The added tokens of {path} cannot be read"):
             own = model.get_added_tokens_decoder()
     elif config.pipeline != "bert":
-        raise LlmcError(f"The checkpoint's tokenizer is a {path.name}, which llmc reads only for BERT. {_CONVERT}")
+        raise LlmcError(f"The checkpoint's tokenizer is a {path.name}, read only for BERT. {_CONVERT}")
     stored = {token.content: _fields(token) for token in own.values()}
     wanted = [_fields(token) for _, token in config.tokens_over(own)]
     return replace(
@@ -110,7 +115,11 @@ def _fields(token: AddedToken) -> dict[str, Any]:
     return {name: getattr(token, name) for name in ("content", *TOKEN_FLAGS)}
 
 
-def _with_sentencepiece(settings: TokenizerSettings, path: Path, config: TokenizerConfig) -> TokenizerSettings:
+def _with_sentencepiece(
+    settings: TokenizerSettings,
+    path: Path,
+    config: TokenizerConfig,
+) -> TokenizerSettings:
     model = read_sentencepiece(path)
     with library_errors(f"{path} cannot be used with the tokenizer settings beside it"):
         pieces = model.id_to_piece(list(range(len(model))))

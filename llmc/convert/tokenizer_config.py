@@ -18,7 +18,7 @@ _CLASS_TOKENS = {
     "roberta": _ROBERTA_TOKENS | {"mask_token": "<mask>"},
     "xlm-roberta": _ROBERTA_TOKENS | {"mask_token": "<mask>"},
 }
-# The classes of transformers that put steps of their own over the file's, with the pipeline that does the same.
+# Classes of transformers that put their own steps over the file's, and the pipeline that does the same.
 _PIPELINES = {
     "LlamaTokenizer": "llama",
     "BertTokenizer": "bert",
@@ -75,8 +75,8 @@ def read_tokenizer_config(source: Path, model_folder: Path | None = None) -> Tok
     config = _optional_json(source / "tokenizer_config.json")
     model = _optional_json((model_folder or source) / "config.json")
     model_type = str(model.get("model_type"))
-    class_name = config.get("tokenizer_class") or model.get("tokenizer_class") or _DEFAULT_CLASSES.get(model_type)
-    class_name = str(class_name).removesuffix("Fast")
+    stated = config.get("tokenizer_class") or model.get("tokenizer_class")
+    class_name = str(stated or _DEFAULT_CLASSES.get(model_type)).removesuffix("Fast")
     pipeline = None if model_type in _OWN_CLASS_MODEL_TYPES else _PIPELINES.get(class_name)
     # Mistral's own format has no settings, and InternLM's class is checkpoint code. Both start with BOS.
     add_bos = config.get("add_bos_token", not config or class_name.startswith("InternLM"))
@@ -162,7 +162,8 @@ def _chat_templates(source: Path, config: dict[str, Any]) -> dict[str, str]:
         if paths:
             return {name: read_text(path) for name, path in paths.items()}
         # chat_template.json belongs to a processor, so the tokenizer's own template comes first.
-        found = config.get("chat_template") or _optional_json(source / "chat_template.json").get("chat_template")
+        found = config.get("chat_template")
+        found = found or _optional_json(source / "chat_template.json").get("chat_template")
         if not found:
             return {}
         if isinstance(found, list) and all(isinstance(item, dict) for item in found):

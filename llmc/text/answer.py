@@ -72,7 +72,12 @@ class Answers:
     """Checks and compiles once for all samples of a request. `ends` are the tokens that end a sample."""
 
     def __init__(
-        self, reader: PromptReader, prompt: Prompt, options: TextOptions, stop: Sequence[str], ends: Iterable[int]
+        self,
+        reader: PromptReader,
+        prompt: Prompt,
+        options: TextOptions,
+        stop: Sequence[str],
+        ends: Iterable[int],
     ):
         self._prompt, self._options, self._stop = prompt, options, stop
         self._tools = options.callable_tools()
@@ -80,7 +85,8 @@ class Answers:
         self._style: Style | None = None
         self._start: Matcher | None = None
         self._prefix = ""
-        limits_calls = any(tool.strict for tool in self._tools) or (self._tools and not options.parallel_tool_calls)
+        is_strict = any(tool.strict for tool in self._tools)
+        limits_calls = self._tools and (is_strict or not options.parallel_tool_calls)
         self.constrained = bool(options.constraint or options.must_call or limits_calls)
         if prompt.is_chat and (options.tools or options.parse_response):
             self._choose_style(_Model.of(reader).style)
@@ -94,7 +100,7 @@ class Answers:
         # A chat's answer starts afresh; any other text continues its prompt's.
         continues = not prompt.is_chat or self._options.continue_final_message
         context = prompt.tokens if continues and prompt.embeds is None else []
-        stream = TextStream(self._tokenizer, context, self._stop, parser is not None, verbatim=self.constrained)
+        stream = TextStream(self._tokenizer, context, self._stop, bool(parser), verbatim=self.constrained)
         return AnswerText(stream, parser, lambda: f"{index} {prompt.chat_text}")
 
     def matcher(self) -> Matcher | None:
@@ -106,7 +112,8 @@ class Answers:
             style = style.without_calls
         elif options.must_call or options.constraint:
             style = style.enforceable
-        self._style, self._prefix = style, style.prefix(self._prompt.chat_text, options.continue_final_message)
+        self._style = style
+        self._prefix = style.prefix(self._prompt.chat_text, options.continue_final_message)
         has_marks = any(field.open for field in style.fields)
         if not self._tools and (not has_marks or (options.constraint and not self._reasoning_end())):
             self._style = None  # all is text, and stays as it was written

@@ -121,13 +121,13 @@ def _plain_messages(messages: object, max_characters: int) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise LlmcError(f"A chat is a list of one or more messages like {_EXAMPLE}, not {brief(messages)}.")
     if len(messages) > MAX_MESSAGES:
-        raise LlmcError(f"The chat is too long: it has {len(messages)} messages, over the limit of {MAX_MESSAGES}.")
+        raise LlmcError(f"The chat is too long: {len(messages)} messages, and the limit is {MAX_MESSAGES}.")
     try:
         text = json.dumps(messages, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise LlmcError(f"Chat messages may hold only what JSON can: {error}.") from None
     if len(text) > max_characters:
-        raise LlmcError(f"The chat is too long: it has {len(text)} characters, over the limit of {max_characters}.")
+        raise LlmcError(f"The chat is too long: {len(text)} characters, and the limit is {max_characters}.")
     return [_checked_message(index, message) for index, message in enumerate(json.loads(text))]
 
 
@@ -141,7 +141,8 @@ def _checked_message(index: int, given: object) -> Message:
     if not (isinstance(content, str | list) or is_result or is_call):
         raise LlmcError(f'Message {index} needs text as its "content", not {brief(content)}.')
     for part in message["content"] if _has_parts(message) else ():
-        if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+        is_text = isinstance(part, dict) and part.get("type", "text") == "text"
+        if not (is_text and isinstance(part.get("text"), str)):
             raise LlmcError(
                 f"Message {index} has the part {brief(part)}, and llmc takes only text: "
                 '{"type": "text", "text": "..."}.'

@@ -14,7 +14,7 @@ def character_limit(tokens: int) -> int:
 
 
 def excerpt(tokenizer: Tokenizer, text: str, tokens: int, keep_end: bool) -> str:
-    """`text` itself if it may fit in `tokens`. Else a shorter text with the same first, or last, `tokens`."""
+    """`text` if it may fit in `tokens`. Else a shorter text with the same first, or last, `tokens`."""
     if len(text) <= 8 * tokens + _SHORT:
         return text
     check_text(text)
@@ -28,7 +28,7 @@ def excerpt(tokenizer: Tokenizer, text: str, tokens: int, keep_end: bool) -> str
 
 
 def cut_pair(pair: Pair, tokens: int, keep_end: bool) -> Pair:
-    """As the `longest_first` of tokenizers: the shorter text stays whole if it takes at most half of the room."""
+    """As tokenizers' `longest_first`: the shorter text stays whole if it takes at most half the room."""
     places = [[i for i, own in enumerate(pair.sides) if own == side] for side in (0, 1)]
     shorter, longer = sorted(places, key=len)
     room = max(0, tokens - pair.sides.count(None))

@@ -1,4 +1,4 @@
-"""Which tokens may come next under a grammar, as bit masks over the model's vocabulary. llguidance decides."""
+"""Which tokens may come next under a grammar, as llguidance's bit masks over the model's vocabulary."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from llmc.text.tokenizer import Tokenizer
 from llmc.text.vocabulary import library_errors
 from llmc.weights.recipes import Array
 
-# llguidance recurses along a chain of references, and the longest that a request may hold overflows a usual stack.
+# llguidance recurses along a chain of references, and a long one overflows a usual stack.
 _STACK_BYTES = 512 << 20
 _stack_lock = threading.Lock()
 
@@ -37,7 +37,7 @@ class Matcher:
         return int(self._matcher.validate_tokens([*map(int, drafts[:count])])) if count else 0
 
     def fill(self, bits: Array, drafts: Sequence[int] = ()) -> int:
-        """Row `i` of the int32 `bits` gets the mask after `drafts[:i]`. Returns how many drafts are allowed."""
+        """Row `i` of the int32 `bits` gets the mask after `drafts[:i]`. Returns `allowed(drafts)`."""
         from llguidance.numpy import fill_next_token_bitmask
 
         count = self.allowed(drafts)
@@ -79,7 +79,7 @@ class Grammars:
     def _compile(self, source: str, ends: frozenset[int], name: str) -> Matcher:
         library = require("llguidance", "serve", f"`{name}`")
         if not ends:
-            raise refusal(name, "needs a token to end with, and this model has no EOS. Give `stop_token_ids`.")
+            raise refusal(name, "needs an EOS token, and this model has none. Give `stop_token_ids`.")
         with self._lock:  # so that a burst of first requests indexes the vocabulary once
             tokens = self._tokens(ends)
         limits = library.LLParserLimits(verbose_errors=False)
@@ -105,7 +105,8 @@ class _Spellings:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, ends: frozenset[int]):
         self._tokenizer, self.eos_token_id = tokenizer, min(ends)
-        self.special_token_ids = sorted({*ends, *(i for i in tokenizer.special_ids.values() if i < vocabulary)})
+        named = (i for i in tokenizer.special_ids.values() if i < vocabulary)
+        self.special_token_ids = sorted({*ends, *named})
         self.tokens = [tokenizer.token_bytes(i) or b"" for i in range(vocabulary)]
         for i in self.special_token_ids:
             self.tokens[i] = tokenizer.token_text(i).encode() or b"<end>"

@@ -18,9 +18,13 @@ _EXACT = {"lenient": False, "coerce_one_of": False}
 
 
 def grammar_source(
-    tokenizer: Tokenizer, options: TextOptions, tools: Sequence[Tool], form: CallForm | None, reasoning_end: str
+    tokenizer: Tokenizer,
+    options: TextOptions,
+    tools: Sequence[Tool],
+    form: CallForm | None,
+    reasoning_end: str,
 ) -> str:
-    """`form` is how to write calls to `tools`. `reasoning_end` closes the reasoning that the prompt left open."""
+    """Calls to `tools` are written in `form`. `reasoning_end` closes reasoning that the prompt opened."""
     writer = _Writer(tokenizer)
     choices = []
     if options.constraint and not options.must_call:
@@ -52,7 +56,8 @@ class _Writer:
         for tool in tools:
             name = json.dumps(tool.name, ensure_ascii=False)[1:-1]
             schema = _arguments_schema(tool) if tool.strict or not is_free else {"type": "object"}
-            each.append(f"{self._literal(form.before + name + form.between)} {self.include(_schema_grammar(schema))}")
+            start = self._literal(form.before + name + form.between)
+            each.append(f"{start} {self.include(_schema_grammar(schema))}")
         self.rules.append(f"call: ({' | '.join(each)}) {self._literal(form.after)}")
         more = f"({self._literal(form.separator)} call)*" if parallel and form.separator else ""
         calls = f"call {more} {self._literal(form.closing)}"
@@ -110,14 +115,17 @@ def _answer_grammar(options: TextOptions) -> dict[str, Any]:
 
 def _schema_grammar(schema: dict[str, Any]) -> dict[str, Any]:
     own = schema.get("x-guidance")
-    return {"json_schema": schema | {"x-guidance": _SPACING | (own if isinstance(own, dict) else {}) | _EXACT}}
+    settings = _SPACING | (own if isinstance(own, dict) else {}) | _EXACT
+    return {"json_schema": schema | {"x-guidance": settings}}
 
 
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """Arguments are an object. A tool that lists its parameters gets no others, unless it says that it takes them."""
+    """An object, with no property that the tool does not list, unless it says that it takes others."""
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
     listed, required = schema.get("properties"), schema.get("required", [])
-    is_simple = isinstance(listed, dict) and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
-    if is_simple and isinstance(required, list) and all(str(name) in listed for name in required):  # type: ignore[operator]
+    if not (isinstance(listed, dict) and isinstance(required, list)):
+        return schema
+    is_simple = schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
+    if is_simple and all(str(name) in listed for name in required):
         schema.setdefault("additionalProperties", False)
     return schema

@@ -57,7 +57,7 @@ class TextOptions:
             raise refusal(given[0], f"and `{given[1]}` cannot both hold. Give one of them.")
         for name in ("messages", "tools", "continue_final_message"):
             if name in (self.chat_template_kwargs or ()):
-                raise refusal("chat_template_kwargs", f"cannot set `{name}`, which is a parameter of its own.")
+                raise refusal("chat_template_kwargs", f"cannot set `{name}`: it is a parameter itself.")
         self.callable_tools()
 
     @property
@@ -77,8 +77,9 @@ class TextOptions:
         if len({tool.name for tool in tools}) < len(tools):
             raise refusal("tools", "lists two tools of the same name.")
         choice = self.tool_choice
+        expected = f'must be "auto", "none", "required" or one of `tools`, not {brief(choice)}.'
         if not isinstance(choice, str | Mapping):
-            raise refusal("tool_choice", f'must be "auto", "none", "required" or a tool, not {brief(choice)}.')
+            raise refusal("tool_choice", expected)
         if choice in ("auto", "none"):
             return tools if choice == "auto" else []
         if not tools:
@@ -88,7 +89,7 @@ class TextOptions:
         name = choice if isinstance(choice, str) else _function(choice).get("name")
         if named := [tool for tool in tools if tool.name == name]:
             return named
-        raise refusal("tool_choice", f'must be "auto", "none", "required" or one of `tools`, not {brief(choice)}.')
+        raise refusal("tool_choice", expected)
 
 
 def refusal(parameter: str, fault: str) -> LlmcError:

@@ -12,10 +12,18 @@ def _llama(model: Tokenizer, prefix_space: str) -> None:
     model.normalizer = None
     model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prefix_space, split=False)
     strip = [] if prefix_space == "never" else [decoders.Strip(" ", left=1)]
-    model.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    model.decoder = decoders.Sequence([*steps, *strip])
 
 
-def _bert(model: Tokenizer, first: str, last: str, lower: bool, chinese: bool, strip_accents: bool | None) -> None:
+def _bert(
+    model: Tokenizer,
+    first: str,
+    last: str,
+    lower: bool,
+    chinese: bool,
+    strip_accents: bool | None,
+) -> None:
     model.normalizer = normalizers.BertNormalizer(True, chinese, strip_accents, lower)
     model.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     model.decoder = decoders.WordPiece()

@@ -1,6 +1,5 @@
 """Checks a prompt of any kind and turns it into tokens."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -9,9 +8,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from llmc.base.errors import LlmcError, brief, errors_about
+from llmc.base.errors import LlmcError, errors_about
 from llmc.format.embedding import TextRules
 from llmc.format.manifest import Manifest
+from llmc.text.arrays import read_array
 from llmc.text.chat import MAX_CHARACTERS, Message
 from llmc.text.excerpts import character_limit, cut_pair, excerpt
 from llmc.text.options import PLAIN, TextOptions, refusal
@@ -24,7 +24,7 @@ _NO_RULES = TextRules()
 
 @dataclass(frozen=True)
 class Prompt:
-    """Given embeddings get negative tokens made from their bytes, so that the prefix cache tells them apart."""
+    """Given embeddings get negative tokens made from their bytes, for the prefix cache to tell apart."""
 
     tokens: list[int]
     embeds: Array | None = None
@@ -90,7 +90,7 @@ class PromptReader:
         options: TextOptions = PLAIN,
         prompt_name: str | None = None,
     ) -> Prompt:
-        """`given` is a text, a pair, a chat, token ids, input embeddings, or what an earlier call returned."""
+        """`given` is a text, a pair, a chat, token ids, input embeddings, or an earlier call's result."""
         if isinstance(given, Prompt):
             return given
         reading = self._reading(head, truncate, new_tokens, options, prompt_name)
@@ -119,7 +119,7 @@ class PromptReader:
         return results
 
     def score_position(self, prompt: Prompt) -> int:
-        """Where the classifier reads. Given embeddings have no ids to look for, and are read at their end."""
+        """Where the classifier reads. Given embeddings have no ids to look for, so it is their end."""
         classifier, last = self.manifest.classifier, len(prompt.tokens) - 1
         if classifier and classifier.read_at == "first":
             return 0
@@ -129,7 +129,9 @@ class PromptReader:
         places = (i for i in range(last, -1, -1) if (prompt.tokens[i] in classifier.markers) == wanted)
         found = next(places, None)
         if found is None and wanted:
-            raise LlmcError(f"The prompt has no EOS token (id {classifier.append}), where scores are read. Append it.")
+            raise LlmcError(
+                f"The prompt has no EOS token (id {classifier.append}), where scores are read. Append it.",
+            )
         return found or 0
 
     def _reading(
@@ -137,7 +139,8 @@ class PromptReader:
     ) -> _Reading:
         rules = self.manifest.text_rules if head == self.manifest.text_rules.head else _NO_RULES
         instruction, unpooled = instruction_of(rules, prompt_name), 0
-        if instruction and self.tokenizer and not (rules.chat_format or self.manifest.embedding.include_prompt):
+        pools_all = rules.chat_format or self.manifest.embedding.include_prompt
+        if instruction and self.tokenizer and not pools_all:
             unpooled = instruction_length(self.tokenizer, rules, instruction)
         if rules.chat_options:
             options = TextOptions(chat_template_kwargs=rules.chat_options)
@@ -147,13 +150,13 @@ class PromptReader:
         if isinstance(given, np.ndarray) and given.dtype.kind in "OUT":
             given = given.tolist()
         is_chat = isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
-        is_pair = isinstance(given, tuple) and len(given) == 2 and all(isinstance(text, str) for text in given)
+        is_pair = isinstance(given, tuple) and [isinstance(text, str) for text in given] == [True, True]
         if reading.head == "generate" and not is_chat:
             for name in ("tools", "chat_template_kwargs", "continue_final_message"):
                 if getattr(reading.options, name):
                     raise refusal(name, "needs a chat, but the prompt is not a list of messages.")
         if not (is_chat or isinstance(given, str) or (is_pair and reading.head != "generate")):
-            return self._from_array(given)
+            return Prompt(*read_array(given, self.manifest.hidden_size))
         tokenizer, rules, context = self.need_tokenizer("text"), reading.rules, self.manifest.max_seq_len
         limit = min(context, rules.max_tokens or context)
         may_cut = reading.truncate or limit == rules.max_tokens
@@ -161,15 +164,15 @@ class PromptReader:
         if is_chat or rules.chat_format:
             chat = as_chat(rules, given, reading.instruction if rules.chat_format else "")
             most = MAX_CHARACTERS if may_cut else min(MAX_CHARACTERS, character_limit(limit))
-            parts = [tokenizer.chat.render(chat, reading.head in ("generate", "logits"), reading.options, most)]
+            opens_turn = reading.head in ("generate", "logits")
+            parts = [tokenizer.chat.render(chat, opens_turn, reading.options, most)]
         else:
-            parts = [reading.instruction + given[0], str(given[1])] if is_pair else [reading.instruction + given]
+            first, *second = given if is_pair else [given]
+            parts = [reading.instruction + first, *map(str, second)]
         keep_end = reading.head == "generate" or self._cuts_start(reading, is_pair)
         for index, text in enumerate(parts):
             if len(text) > MAX_CHARACTERS:
-                raise LlmcError(
-                    f"The prompt is too long: it has {len(text)} characters, over the limit of {MAX_CHARACTERS}."
-                )
+                raise LlmcError(f"The prompt is too long: {len(text)} characters, and the limit is {MAX_CHARACTERS}.")
             part = excerpt(tokenizer, text, limit, keep_end)
             if len(part) < len(text) and not may_cut:
                 self._refuse_length(f"{len(text)} characters", fits_context=False)
@@ -215,7 +218,7 @@ class PromptReader:
             types = pair.types if tokenizer.settings.token_types else None
             return Prompt(pair.ids, token_types=types, unpooled=reading.unpooled)
         if ids is None:
-            ids = tokenizer.encode(text.parts[0], add_special_tokens=text.chat is None)  # a template writes them
+            ids = tokenizer.encode(text.parts[0], add_special_tokens=not text.chat)  # a template writes them
         if limit and len(ids) > limit:
             opening, closing = (
                 ([], chat_ending(tokenizer, reading.rules, text.chat)) if text.chat else tokenizer.frame()
@@ -252,34 +255,6 @@ class PromptReader:
             embeds=None if prompt.embeds is None else prompt.embeds[kept],
             token_types=prompt.token_types and [prompt.token_types[i] for i in kept],
         )
-
-    def _from_array(self, given: Any) -> Prompt:
-        if hasattr(given, "detach"):  # a torch tensor
-            given = (given.float() if given.is_floating_point() else given).detach().cpu()
-            given = given.numpy()
-        try:
-            # An array of a list of strings would give each the room of the longest.
-            has_text = isinstance(given, list | tuple) and str in set(map(type, given))
-            array = np.asarray(None if has_text else given)
-        except (ValueError, OverflowError):
-            array = np.asarray(None)
-        if array.ndim > 1 and len(array) == 1 and (array.ndim == 3 or array.dtype.kind in "iu"):
-            array = array[0]  # a batch of one, as tokenizers and models give it
-        if array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)):
-            return Prompt(array.tolist())
-        if array.ndim != 2 or "float" not in array.dtype.name:
-            raise LlmcError(
-                "A prompt is a string, a list of token ids, a list of chat messages, a [tokens, hidden] "
-                f"float array or, except to generate, a tuple of two strings, not {brief(given)}."
-            )
-        if array.shape[1] != self.manifest.hidden_size:
-            raise LlmcError(f"Input embeddings must be {self.manifest.hidden_size} wide, not {array.shape[1]}.")
-        with np.errstate(over="ignore"):
-            embeds = array.astype(np.float32, order="C")
-        if not np.isfinite(embeds).all():
-            raise LlmcError("The input embeddings hold NaN or infinity.")
-        hashes = (int.from_bytes(hashlib.sha256(row).digest()[:8]) for row in embeds)
-        return Prompt([-1 - (value >> 1) for value in hashes], embeds)
 
     def _refuse_length(self, size: str, fits_context: bool) -> NoReturn:
         context = self.manifest.max_seq_len

@@ -1,4 +1,4 @@
-"""Sorts an answer into text, reasoning and tool calls as it arrives. Any split into pieces gives the same."""
+"""Sorts an answer into text, reasoning and tool calls as it arrives, however it is split into pieces."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -85,7 +85,7 @@ class ResponseParser:
             while self._advance(settled):
                 pass
         except TimeoutError:
-            raise LlmcError("A pattern of the model's response_template took too long on this answer.") from None
+            raise LlmcError("A pattern of the model's response_template took too long.") from None
 
     def _advance(self, settled: int) -> bool:
         """Pass the next mark, if it is certain, and else all the text that is."""

@@ -1,4 +1,4 @@
-"""A response template, in transformers' format: the marks round an answer's text, reasoning and tool calls."""
+"""A response template, in transformers' format: the marks round text, reasoning and tool calls."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ class Mark:
     def undecided_from(self, text: str, start: int) -> int:
         """The first place where more text could still make, or change, a match."""
         patterns = self._growing, self._whole  # only the second tells of a look-ahead that reaches the end
-        matches = [pattern.search(text, start, partial=True, timeout=PATTERN_SECONDS) for pattern in patterns]
+        matches = [one.search(text, start, partial=True, timeout=PATTERN_SECONDS) for one in patterns]
         return min((found.start() for found in matches if found and found.partial), default=len(text))
 
 
@@ -59,7 +59,12 @@ class Field:
     def options(self) -> Mapping[str, Any]:
         return self.spec.get("content_args") or {}
 
-    def calls(self, body: str, captures: dict[str, str], tools: Sequence[Tool]) -> list[dict[str, Any]] | None:
+    def calls(
+        self,
+        body: str,
+        captures: dict[str, str],
+        tools: Sequence[Tool],
+    ) -> list[dict[str, Any]] | None:
         """The name and arguments of each call in a region, or None if it holds something else."""
         try:
             value = READERS[self.reader](body, self.options)
@@ -83,7 +88,8 @@ class Field:
         if tool is None and function.keys().isdisjoint(("arguments", "parameters")):
             raise TypeError("A mapping with a name is not a call for that alone.")
         if tool and tool.parameters and "value_parser_by" not in self.options:
-            schemas, was_typed = tool.parameters.get("properties", {}), self.reader not in ("xml-inline", "kv-lines")
+            schemas = tool.parameters.get("properties", {})
+            was_typed = self.reader not in ("xml-inline", "kv-lines")
             arguments = {key: typed(value, schemas.get(key), was_typed) for key, value in arguments.items()}
         return {"name": name, "arguments": arguments}
 
@@ -93,7 +99,8 @@ def read_template(template: Mapping[str, Any]) -> tuple[list[Field], Mark | None
     try:
         if template.get("version", 1) != 1:
             raise ValueError(f"its version is {brief(template['version'])}, not 1")
-        return [_field(name, spec) for name, spec in template["fields"].items()], _mark(template, "start_anchor")
+        fields = [_field(name, spec) for name, spec in template["fields"].items()]
+        return fields, _mark(template, "start_anchor")
     except (*_MALFORMED, regex.error) as error:
         raise LlmcError(f"The tokenizer's response_template cannot be used: {error}.") from None
 

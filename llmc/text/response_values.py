@@ -1,4 +1,4 @@
-"""The value of one region of an answer, by the `content` and `transform` of its field in a response template."""
+"""The value of a region of an answer, by the `content` and `transform` of its response template's field."""
 
 import ast
 import json
@@ -61,7 +61,8 @@ def _types_of(schema: Any) -> list[str]:
         return []
     own = schema.get("type", [])
     choices = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    kinds = [*([own] if isinstance(own, str) else own), *(kind for choice in choices for kind in _types_of(choice))]
+    kinds = [own] if isinstance(own, str) else list(own)
+    kinds += [kind for choice in choices for kind in _types_of(choice)]
     return [*kinds, "null"] if schema.get("nullable") else kinds
 
 
@@ -114,9 +115,12 @@ def _tags(text: str, options: Options) -> dict[str, Any]:
 
 
 def _lines(text: str, options: Options) -> dict[str, Any]:
-    lines = (line.partition(options.get("kv_sep", ":")) for line in text.split(options.get("line_sep", "\n")))
-    reader = options.get("value_parser")
-    return {_text(key, options): _inner(_text(value, options), reader) for key, found, value in lines if found}
+    values, reader = {}, options.get("value_parser")
+    for line in text.split(options.get("line_sep", "\n")):
+        key, found, value = line.partition(options.get("kv_sep", ":"))
+        if found:
+            values[_text(key, options)] = _inner(_text(value, options), reader)
+    return values
 
 
 class _JsonWords(ast.NodeTransformer):
@@ -129,7 +133,7 @@ def _python_calls(text: str, options: Options) -> list[dict[str, Any]]:
     body: Any = ast.parse(text.strip(), mode="eval").body
     calls = []
     for item in body.elts:
-        call: Any = item.right if isinstance(item, ast.BinOp) else item  # a hyphen in a name reads as a minus
+        call: Any = item.right if isinstance(item, ast.BinOp) else item  # a name's hyphen reads as a minus
         if call.args:
             raise ValueError("A call has an argument without a name.")
         arguments = {word.arg: ast.literal_eval(_JsonWords().visit(word.value)) for word in call.keywords}

@@ -52,7 +52,7 @@ def chat_ending(tokenizer: Tokenizer, rules: TextRules, chat: list[Message]) -> 
     endings = []
     for filler in "0", "1 2 3 4":
         content = [{"type": "text", "text": filler}] if rules.chat_format == "structured" else filler
-        filled = [message if message["role"] == "system" else {**message, "content": content} for message in chat]
+        filled = [one if one["role"] == "system" else {**one, "content": content} for one in chat]
         endings.append(tokenizer.encode_chat(filled, False, options)[::-1])
     shared = next((i for i, (a, b) in enumerate(zip(*endings, strict=False)) if a != b), 0)
     return endings[0][:shared][::-1]

@@ -33,7 +33,7 @@ class TextStream:
         self._marks: dict[int, str] = {}
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if "" in stops:
-            raise LlmcError("A stop string is empty, so it would match at once. Leave it out.", parameter="stop")
+            raise LlmcError("A stop string is empty, so it would match at once.", parameter="stop")
         self._stops = {*map(check_text, stops), *map(self._with_marks, stops)}
         self._held = ""  # may yet become a stop string
         self._unfinished = b""  # may yet become a character

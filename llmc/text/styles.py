@@ -31,6 +31,9 @@ class _Family:
     calls: dict[str, Any]  # the `tool_calls` field of a response template
     form: CallForm | None
 
+    def shows_in(self, text: str) -> bool:
+        return all(sign in text for sign in self.signs)
+
 
 _JSON = {"content": "json"}
 _NAMED = {"transform": {"name": "{name}", "arguments": "{content}"}}
@@ -67,6 +70,11 @@ FAMILIES = {
         {"open": "[TOOL_CALLS]", **_JSON},
         CallForm("[TOOL_CALLS] [", '{"name": "', '", "arguments": ', "}", ", ", "]"),
     ),
+    "granite": _Family(
+        ("<|tool_call|>",),
+        {"open": "<|tool_call|>", **_JSON},
+        CallForm("<|tool_call|>[", '{"name": "', '", "arguments": ', "}", ", ", "]"),
+    ),
     "internlm2": _Family(
         ("<|action_start|>", "<|plugin|>"),
         {"open_pattern": r"<\|action_start\|>\s*<\|plugin\|>", "close": "<|action_end|>", **_JSON},
@@ -90,12 +98,12 @@ class Style:
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "Style":
-        """The checkpoint's own response template, else a family's. Hermes' is the one that most models know."""
+        """The checkpoint's own response template, else a family's. Hermes' is the best known."""
         if own := tokenizer.settings.response_template:
             return Style(*read_template(own))
         templates = "".join(tokenizer.chat.sources.values())
         evidence = [templates, "".join(tokenizer.added_ids)]
-        families = (f for text in evidence for f in FAMILIES.values() if all(sign in text for sign in f.signs))
+        families = (one for text in evidence for one in FAMILIES.values() if one.shows_in(text))
         fields = {"content": {}, "tool_calls": next(families, _HERMES).calls}
         if opening := next((mark for text in evidence for mark in _REASONING_MARKS if mark in text), None):
             fields["reasoning"] = {"open": opening, "close": _REASONING_MARKS[opening]}

@@ -32,7 +32,8 @@ def compile_template(source: str) -> Template:
     for loop in tree.find_all(nodes.For):
         loop.iter = nodes.Filter(loop.iter, "_turns", [], [], None, None, lineno=loop.lineno)
     for assignment in tree.find_all(nodes.Assign):
-        assignment.node = nodes.Filter(assignment.node, "_kept", [], [], None, None, lineno=assignment.lineno)
+        assignment.node = nodes.Filter(assignment.node, "_kept", [], [], None, None)
+        assignment.node.set_lineno(assignment.lineno)
     _deadline.set(time.thread_time() + MAX_SECONDS)  # Jinja evaluates constants as it compiles
     tree.set_environment(sandbox)
     return sandbox.from_string(tree)
@@ -106,10 +107,20 @@ def _stop(cause: str) -> NoReturn:
 
 
 def _tojson(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, this one leaves HTML's characters and the order of keys alone."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value,
+        ensure_ascii=ensure_ascii,
+        indent=indent,
+        separators=separators,
+        sort_keys=sort_keys,
+    )
 
 
 def _raise_exception(message: object) -> NoReturn:

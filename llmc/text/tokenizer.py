@@ -127,15 +127,16 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         settings = from_json(TokenizerSettings, read_json(folder / SETTINGS_FILE))
     except TypeError as error:
         raise LlmcError(f"{folder / SETTINGS_FILE} is damaged: {error}. Build the engine again.") from None
-    name = SENTENCEPIECE_FILE if settings.sentencepiece else WORD_PIECE_FILE if settings.word_pieces else JSON_FILE
-    return open_tokenizer(folder / name, settings)
+    name = WORD_PIECE_FILE if settings.word_pieces else JSON_FILE
+    return open_tokenizer(folder / (SENTENCEPIECE_FILE if settings.sentencepiece else name), settings)
 
 
 def open_tokenizer(path: Path, settings: TokenizerSettings) -> Tokenizer:
     if settings.sentencepiece:
         return Tokenizer(SentencePieceVocabulary(path, **settings.sentencepiece), settings)
     unk = settings.special_tokens.get("unk_token", "")
-    vocabulary = JsonVocabulary(path, settings.added_tokens, settings.pipeline, settings.pipeline_options, unk)
+    steps = settings.pipeline, settings.pipeline_options
+    vocabulary = JsonVocabulary(path, settings.added_tokens, *steps, unk)
     return Tokenizer(vocabulary, settings)
 
 

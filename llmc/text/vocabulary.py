@@ -43,12 +43,18 @@ class Vocabulary(Protocol):
 
 
 class JsonVocabulary:
-    """A tokenizer.json, or BERT's vocab.txt, with what the checkpoint's settings add to it and change in it."""
+    """A tokenizer.json, or BERT's vocab.txt, with what the checkpoint's settings add and change."""
 
     def __init__(
-        self, path: Path, added_tokens: list[dict[str, Any]], pipeline: str | None, options: dict[str, Any], unk: str
+        self,
+        path: Path,
+        added_tokens: list[dict[str, Any]],
+        pipeline: str | None,
+        options: dict[str, Any],
+        unk: str,
     ):
-        self._model = model = read_word_pieces(path, unk) if path.suffix == ".txt" else read_tokenizer_json(path)
+        model = read_word_pieces(path, unk) if path.suffix == ".txt" else read_tokenizer_json(path)
+        self._model = model
         with library_errors(f"tokenizers {tokenizers.__version__} cannot use {path.name} with its settings"):
             model.no_padding()
             model.no_truncation()
@@ -68,7 +74,8 @@ class JsonVocabulary:
     def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         with library_errors("The tokenizer cannot encode this text"):
             # Unlike `encode`, the batch calls release the GIL.
-            return [one.ids for one in self._model.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+            encodings = self._model.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+            return [encoding.ids for encoding in encodings]
 
     def encode_pair(self, first: str, second: str) -> Pair:
         with library_errors("The tokenizer cannot encode this pair"):
@@ -120,7 +127,8 @@ class SentencePieceVocabulary:
             framed = self._prefix_ids + ids + self._suffix_ids
             pair.ids.extend(framed)
             pair.types.extend([side] * len(framed))
-            pair.sides.extend([None] * len(self._prefix_ids) + [side] * len(ids) + [None] * len(self._suffix_ids))
+            pair.sides.extend([None] * len(self._prefix_ids))
+            pair.sides.extend([side] * len(ids) + [None] * len(self._suffix_ids))
         return pair
 
     def _encode(self, text: str) -> list[int]:

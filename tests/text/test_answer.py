@@ -21,7 +21,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "rain", "parameters": DAYS, "strict": True}},
     {"type": "function", "function": {"name": "now", "strict": True}},
 ]
-SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
+SPECIAL = ["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
 
 
 @pytest.fixture(scope="module", params=["byte-level", "bpe"])

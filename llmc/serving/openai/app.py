@@ -19,6 +19,8 @@ from llmc.serving.openai.metrics import Metrics
 from llmc.serving.openai.models import Catalogue
 from llmc.serving.openai.submission import Doorbell
 
+_ERRORS = ApiError, RequestValidationError, HTTPException, Exception
+
 _router = APIRouter()
 
 
@@ -29,8 +31,8 @@ def create_app(engines: Mapping[str, Runtime], api_key: str | None, max_body_byt
         version=VERSION,
         openapi_url=None,  # with it go the pages that load scripts from other hosts
         redirect_slashes=False,
-        responses={"default": {"description": 'An error, as {"error": {"message", "type", "param", "code"}}'}},
-        exception_handlers=dict.fromkeys((ApiError, RequestValidationError, HTTPException, Exception), handle_error),
+        responses={"default": {"description": "An error, with its message, type, param and code"}},
+        exception_handlers=dict.fromkeys(_ERRORS, handle_error),
     )
     for router in chat.router, completions.router, responses.router, readouts.router, tokens.router, _router:
         app.include_router(router)

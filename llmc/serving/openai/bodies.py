@@ -1,4 +1,4 @@
-"""The bodies of requests. They check types; the runtime checks ranges. What is not listed here is refused."""
+"""The bodies of requests. They check types, and the runtime ranges. What is not listed is refused."""
 
 from typing import Annotated, Any, Literal
 
@@ -20,7 +20,9 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class Body(Strict):
@@ -140,6 +142,7 @@ class TextSettings(Strict):
 
 class ReasoningSettings(Strict):
     effort: str | None = None
+    summary: Literal["auto"] = "auto"  # the reasoning itself is given
 
 
 class ResponseBody(GenerationBody, Templating):

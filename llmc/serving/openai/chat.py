@@ -69,7 +69,8 @@ class _ChatReply(Reply):
             message["tool_calls"] = [self._call(number, call, is_chunk) for call in part.tool_calls]
         logprobs = None
         if self._top is not None:
-            logprobs = chat_logprobs(self.submission.model.tokenizer(), part.token_ids, part.logprobs or [], self._top)
+            tokenizer = self.submission.model.tokenizer()
+            logprobs = chat_logprobs(tokenizer, part.token_ids, part.logprobs or [], self._top)
         reason = "tool_calls" if part.finish_reason == "stop" and self._calls[number] else part.finish_reason
         choice = {"index": number, "logprobs": logprobs, "finish_reason": reason}
         if is_chunk:
@@ -78,7 +79,8 @@ class _ChatReply(Reply):
         return choice | {"message": empty | message}
 
     def _call(self, number: int, call: Json, is_chunk: bool) -> Json:
-        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        function = call["function"] | {"arguments": arguments}
         place = {"index": self._calls[number]} if is_chunk else {}
         self._calls[number] += 1
         return place | call | {"function": function}

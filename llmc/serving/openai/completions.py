@@ -26,7 +26,7 @@ router = APIRouter()
 async def create_completion(body: CompletionBody, call: ThisCall) -> Response:
     model, prompts = call.models.find(body.model, "generate"), as_list(body.prompt)
     if body.best_of not in (None, body.n):
-        raise ApiError(400, "`best_of` is not supported, unless it equals `n`.", "best_of", "unsupported_parameter")
+        raise ApiError(400, "`best_of` must equal `n`.", "best_of", "unsupported_parameter")
     if len(prompts) * body.n > MAX_INPUTS:
         raise ApiError(400, f"`n` for each prompt comes to more than {MAX_INPUTS} samples.", "n")
     only_scores = body.echo and body.max_tokens == 0
@@ -43,7 +43,8 @@ async def create_completion(body: CompletionBody, call: ThisCall) -> Response:
         )
         params = SamplingParams.read(keywords)
         if only_scores:
-            score = ReadRequest("score", None, params.truncate, model.adapter, top_logprobs=body.logprobs or 0)
+            top = body.logprobs or 0
+            score = ReadRequest("score", None, params.truncate, model.adapter, top_logprobs=top)
             return [replace(score, prompt=prompt) for prompt in prompts for _ in range(body.n)]
         params = replace(params, prompt_logprobs=body.logprobs if body.echo else None)
         return [GenerateRequest(prompt, params, stream=True) for prompt in prompts]
@@ -86,5 +87,6 @@ class _CompletionReply(Reply):
             text = tokenizer.decode(ids) if tokenizer and is_needed else ""
         self._begun[number] = None
         if body.logprobs is not None:
-            self._begun[number] = CompletionLogprobs(tokenizer, *(([], 0) if body.echo else (ids, len(text))))
+            before, offset = ([], 0) if body.echo else (ids, len(text))
+            self._begun[number] = CompletionLogprobs(tokenizer, before, offset)
         return text, ids

@@ -1,6 +1,7 @@
 """Errors in the protocol's shape."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from starlette.responses import Response
 
 from llmc.base.errors import LlmcError, QueueFull
 
+_KEY = re.compile(r"(?!str$|int$)[a-z0-9_]+")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -61,7 +63,8 @@ def api_error(error: Exception) -> ApiError:
 
 async def handle_error(request: object, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return json_response(ApiError(error.status_code, f"{error.detail}.").body, error.status_code, error.headers)
+        body = ApiError(error.status_code, f"{error.detail}.").body
+        return json_response(body, error.status_code, error.headers)
     return api_error(error).response()
 
 
@@ -73,9 +76,11 @@ def _invalid(error: RequestValidationError) -> ApiError:
         return ApiError(400, "The body must be a JSON object, sent with `Content-Type: application/json`.")
     name = str(first["loc"][1])[:100]
     # Of the forms that a parameter may take, the one that came closest says most.
-    fault = max([first, *(other for other in others if other["loc"][1:2] == (name,))], key=lambda e: len(e["loc"]))
-    steps = [str(step)[:100] for step in fault["loc"][1:] if isinstance(step, int) or str(step).isidentifier()]
-    place = ".".join(step for step in steps if step not in ("str", "int") and step.lower() == step) or name
+    faults = [first, *(other for other in others if other["loc"][1:2] == (name,))]
+    fault = max(faults, key=lambda one: len(one["loc"]))
+    # pydantic also lists the names of the types that it tried.
+    steps = [str(step)[:100] for step in fault["loc"][1:]]
+    place = ".".join(step for step in steps if _KEY.fullmatch(step)) or name
     if fault["type"] == "extra_forbidden":
         return ApiError(400, f"`{place}` is not supported.", name, "unsupported_parameter")
     return ApiError(400, f"`{place}`: {fault['msg']}.", name)

@@ -1,4 +1,4 @@
-"""What every request passes before its route: the key, the limit on its body, and a watch on its connection."""
+"""What every request passes first: the key, the limit on its body, and a watch on its connection."""
 
 import asyncio
 import hmac
@@ -16,10 +16,14 @@ _CLIENT_LEFT = 499  # as nginx logs it
 
 
 class Guard:
-    """A route is cancelled as soon as its client leaves. However it ends, `request.state.cleanup` is then closed."""
+    """A route is cancelled when its client leaves. However it ends, `request.state.cleanup` is closed."""
 
     def __init__(
-        self, app: ASGIApp, api_key: str | None, max_body_bytes: int, record: Callable[[str, int, float], None]
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        max_body_bytes: int,
+        record: Callable[[str, int, float], None],
     ) -> None:
         """`record` is told the route, the status and the seconds of each request."""
         self._app, self._max_body_bytes, self._record = app, max_body_bytes, record
@@ -47,7 +51,7 @@ class Guard:
             return
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
-            raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            raise ApiError(401, "Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     async def _read_body(self, scope: Scope, receive: Receive) -> bytes | None:
         """None if the client left."""
@@ -61,7 +65,7 @@ class Guard:
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-        raise ApiError(413, f"The body is over the limit of {self._max_body_bytes:,} bytes (--max-body-bytes).")
+        raise ApiError(413, f"The body is over {self._max_body_bytes:,} bytes (--max-body-bytes).")
 
     async def _run(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: asyncio.Queue[Message] = asyncio.Queue()

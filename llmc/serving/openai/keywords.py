@@ -10,7 +10,12 @@ from llmc.serving.openai.errors import ApiError
 from llmc.serving.openai.models import ServedModel
 
 
-def sampling_keywords(model: ServedModel, body: GenerationBody, length: int | None = None, **own: Any) -> Json:
+def sampling_keywords(
+    model: ServedModel,
+    body: GenerationBody,
+    length: int | None = None,
+    **own: Any,
+) -> Json:
     """What the request gives, over the checkpoint's defaults, over the protocol's.
 
     `length` is the route's default for `max_tokens`, and `own` what the route has read from the body.
@@ -26,14 +31,19 @@ def sampling_keywords(model: ServedModel, body: GenerationBody, length: int | No
     return keywords | {"adapter": model.adapter}
 
 
-def template_keywords(model: ServedModel, body: Templating, effort: str | None = None, name: str = "") -> Json:
+def template_keywords(
+    model: ServedModel,
+    body: Templating,
+    effort: str | None = None,
+    name: str = "",
+) -> Json:
     """`name` is the parameter that gave the `effort` of reasoning."""
     variables = dict(body.chat_template_kwargs)
     if not body.add_generation_prompt:
         variables["add_generation_prompt"] = False
     if effort is not None:
         if not any("reasoning_effort" in source for source in model.tokenizer().chat.sources.values()):
-            raise ApiError(400, f"`{name}` is not supported: this model's chat template has no such setting.", name)
+            raise ApiError(400, f"`{name}` is not supported by this model's chat template.", name)
         variables["reasoning_effort"] = effort
     if any(tool.get("type") != "function" for tool in body.tools):
         raise ApiError(400, 'Each of `tools` must have the type "function".', "tools")
@@ -53,7 +63,8 @@ def schema_of(kind: str, schema: Json | None, name: str) -> Json | None:
 def format_schema(given: ResponseFormat | None) -> Json | None:
     if given is None:
         return None
-    return schema_of(given.type, given.json_schema.json_schema if given.json_schema else None, "response_format")
+    schema = given.json_schema.json_schema if given.json_schema else None
+    return schema_of(given.type, schema, "response_format")
 
 
 def chat_of(messages: Sequence[Message]) -> list[Json]:

@@ -24,7 +24,8 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[int], entries: Entries,
     for token, entry in zip(tokens, entries, strict=True):
         assert entry is not None
         likeliest = sorted(entry.items(), key=lambda item: -item[1])[:top]
-        content.append(described(token, entry[token]) | {"top_logprobs": [described(*item) for item in likeliest]})
+        others = [described(*item) for item in likeliest]
+        content.append(described(token, entry[token]) | {"top_logprobs": others})
     return {"content": content, "refusal": None}
 
 
@@ -58,4 +59,6 @@ def _name(tokenizer: Tokenizer | None, token: int) -> str:
     if tokenizer is None or not (text := tokenizer.token_text(token)):
         return f"token_id:{token}"
     data = tokenizer.token_bytes(token)
-    return text if data in (None, text.encode()) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data or b"")
+    if data is None or data == text.encode():
+        return text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -17,7 +17,8 @@ class Metrics:
             metric: Histogram(metric.name, metric.help, ["model"], buckets=SECONDS, registry=registry)
             for metric in LATENCIES
         }
-        self._requests = Counter("llmc_http_requests_total", "Requests", ["route", "status"], registry=registry)
+        labels = ["route", "status"]
+        self._requests = Counter("llmc_http_requests_total", "Requests", labels, registry=registry)
         self._durations = Histogram(
             "llmc_http_request_seconds",
             "From a request's start to its end",

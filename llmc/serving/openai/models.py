@@ -30,7 +30,7 @@ class ServedModel:
 
     def check_health(self) -> None:
         if self.runtime.failure is not None:
-            raise ApiError(503, f"The engine {self.engine} has failed: {self.runtime.failure}", code="engine_failed")
+            raise ApiError(503, f"{self.engine} has failed: {self.runtime.failure}", code="engine_failed")
 
 
 class Catalogue:

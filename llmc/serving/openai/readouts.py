@@ -34,7 +34,7 @@ async def create_embeddings(body: EmbeddingBody, call: ThisCall) -> Response:
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
     def shape(vectors: list[Array]) -> Json:
-        data = [{"object": "embedding", "index": i, "embedding": encoded(row)} for i, row in enumerate(vectors)]
+        data = [{"object": "embedding", "index": i, "embedding": encoded(v)} for i, v in enumerate(vectors)]
         return {"object": "list", "data": data}
 
     return await _read(call, model, request, as_list(body.input), "input", shape)
@@ -46,7 +46,8 @@ async def classify(body: ClassifyBody, call: ThisCall) -> Response:
     classifier = model.runtime.manifest.classifier
     assert classifier is not None
     items = as_list(body.input)
-    prompts = [tuple(item) if isinstance(item, list) and isinstance(item[0], str) else item for item in items]
+    has_pairs = isinstance(items[0], list) and isinstance(items[0][0], str)
+    prompts = [*map(tuple, items)] if has_pairs else items
 
     def described(index: int, scores: Array) -> Json:
         return {
@@ -58,7 +59,8 @@ async def classify(body: ClassifyBody, call: ThisCall) -> Response:
         }
 
     def shape(rows: list[Array]) -> Json:
-        return {"object": "list", "labels": classifier.labels, "data": [described(*row) for row in enumerate(rows)]}
+        data = [described(index, scores) for index, scores in enumerate(rows)]
+        return {"object": "list", "labels": classifier.labels, "data": data}
 
     request = ReadRequest("classify", None, body.truncate, model.adapter)
     return await _read(call, model, request, prompts, "input", shape)
@@ -103,4 +105,5 @@ async def _read(
     submission = await call.submit(model, requests, parameter)
     rows = await submission.results()
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), submission.prompt_tokens)
-    return await asyncio.to_thread(lambda: json_response(shape(rows) | {"model": model.name, "usage": usage}))
+    shared = {"model": model.name, "usage": usage}
+    return await asyncio.to_thread(lambda: json_response(shape(rows) | shared))

@@ -26,7 +26,8 @@ class Reply:
     def __init__(self, submission: Submission, body: GenerationBody, samples: int = 1) -> None:
         """`samples` is the number for each prompt."""
         self.submission, self._body, self.samples = submission, body, samples
-        self.head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": submission.model.name}
+        name = submission.model.name
+        self.head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": name}
         self.new_tokens = 0
 
     def choice(self, number: int, part: Completion, is_chunk: bool) -> Json | None:
@@ -54,7 +55,8 @@ class Reply:
         return {**self.head, "object": self.whole_kind, "choices": choices, "usage": self.usage()}
 
     def chunk(self, choices: list[Json]) -> Json:
-        chunk, options = {**self.head, "object": self.chunk_kind, "choices": choices}, self._body.stream_options
+        chunk = {**self.head, "object": self.chunk_kind, "choices": choices}
+        options = self._body.stream_options
         if options.include_usage:
             chunk["usage"] = self.usage() if options.continuous_usage_stats else None
         return chunk
@@ -89,7 +91,8 @@ class Reply:
             yield opening
         try:
             async for batch in self.submission.batches():
-                if text := self._frames(event for result in batch for event in self.events(*self._counted(result))):
+                events = (event for result in batch for event in self.events(*self._counted(result)))
+                if text := self._frames(events):
                     yield text
             ending = self._frames(self.closing())
         except Exception as error:  # the status has been sent, so an event must tell

@@ -15,6 +15,15 @@ _TEXTS: dict[str, tuple[str, Json, Json, Json]] = {
     "reasoning_text": ("rs_", {"type": "reasoning", "summary": []}, {}, {}),
     "output_text": ("msg_", {"type": "message", "role": "assistant"}, {"annotations": []}, {"logprobs": []}),
 }
+_ECHOED = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "tool_choice",
+    "tools",
+    "truncation",
+)
 
 
 class ResponseReply(Reply):
@@ -22,8 +31,7 @@ class ResponseReply(Reply):
 
     def __init__(self, submission: Submission, body: ResponseBody, settings: Json) -> None:
         super().__init__(submission, body)
-        echoed = "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice", "tools"
-        self._settings = settings | {name: getattr(body, name) for name in (*echoed, "truncation")}
+        self._settings = settings | {name: getattr(body, name) for name in _ECHOED}
         self._settings["text"] = {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)}
         self._items: list[Json] = []  # those that are done
         self._item: Json = {}  # the one that is being written
@@ -34,7 +42,8 @@ class ResponseReply(Reply):
         self._numbers = itertools.count()
 
     def opening(self) -> Iterable[Json]:
-        return [{"type": f"response.{name}", "response": self._response()} for name in ("created", "in_progress")]
+        kinds = "response.created", "response.in_progress"
+        return [{"type": kind, "response": self._response()} for kind in kinds]
 
     def events(self, number: int, delta: Completion) -> Iterable[Json]:
         events = [*self._text("reasoning_text", delta.reasoning), *self._text("output_text", delta.text)]
@@ -68,7 +77,10 @@ class ResponseReply(Reply):
         prompt_tokens = self.submission.prompt_tokens
         return {
             "input_tokens": prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self.submission.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": self.submission.cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": self.new_tokens,
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt_tokens + self.new_tokens,
@@ -112,9 +124,10 @@ class ResponseReply(Reply):
         self._kind, self._pieces = "", []
 
     def _call(self, call: Json) -> Iterator[Json]:
-        name, arguments = call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call["id"], "name": name, "arguments": ""}
-        yield self._begin(item)
+        name = call["function"]["name"]
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call["id"], "name": name}
+        yield self._begin(item | {"arguments": ""})
         yield self._event("function_call_arguments.delta", delta=arguments)
         yield self._event("function_call_arguments.done", name=name, arguments=arguments)
         yield self._end(status="completed", arguments=arguments)
@@ -125,7 +138,9 @@ class ResponseReply(Reply):
 
     def _end(self, **changes: object) -> Json:
         self._items.append(self._item | changes)
-        return {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": self._items[-1]}
+        index = len(self._items) - 1
+        return {"type": "response.output_item.done", "output_index": index, "item": self._items[index]}
 
     def _event(self, name: str, /, **fields: object) -> Json:
-        return {"type": f"response.{name}", "item_id": self._item["id"], "output_index": len(self._items), **fields}
+        place = {"item_id": self._item["id"], "output_index": len(self._items)}
+        return {"type": f"response.{name}", **place, **fields}

@@ -58,7 +58,8 @@ def _chat(body: ResponseBody) -> list[Json]:
         message = _message(item)
         last = chat[-1] if chat else {}
         # One turn of the model is several items: its reasoning, its text and each call.
-        if message["role"] == last.get("role") == "assistant" and not ("content" in message and "content" in last):
+        is_second_text = "content" in message and "content" in last
+        if message["role"] == last.get("role") == "assistant" and not is_second_text:
             calls = last.get("tool_calls", []) + message.get("tool_calls", [])
             last |= message | {"tool_calls": calls}
         else:
@@ -76,14 +77,16 @@ def _message(item: Json) -> Json:
         case "function_call_output", {"call_id": str(call_id), "output": output}:
             return {"role": "tool", "tool_call_id": call_id, "content": _content(output)}
         case "reasoning", _ if isinstance(parts := item.get("content") or [], list):
-            return {"role": "assistant", "reasoning": "".join(part["text"] for part in _content(parts)) or None}
-    raise LlmcError(f"`input` has {brief(item)}, which is no message, reasoning, function call or output of one.")
+            text = "".join(part["text"] for part in _content(parts))
+            return {"role": "assistant", "reasoning": text or None}
+    raise LlmcError(f"`input` has {brief(item)}: not a message, reasoning, function call or its output.")
 
 
 def _content(content: object) -> Any:
     if not isinstance(content, list):
         return content
     for part in content:
-        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
+        is_text = isinstance(part, dict) and part.get("type") in _TEXT_PARTS
+        if not (is_text and isinstance(part.get("text"), str)):
             raise LlmcError(f"`input` has the part {brief(part)}, and llmc takes only text.")
     return [{"type": "text", "text": part["text"]} for part in content]

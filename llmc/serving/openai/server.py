@@ -20,8 +20,8 @@ from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 from llmc.serving.openai.app import create_app
 
-_THREADS = 32  # that tokenise and compile grammars: enough that a few slow requests leave room for the others
-_IDLE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they never use one that is closing
+_THREADS = 32  # that read requests: enough that a few slow ones leave room for the others
+_IDLE_SECONDS = 75  # longer than clients keep a connection, so that they never use one that is closing
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def serve(
     names = [name for name, _ in (*folders, *adapters)]
     for name in names:
         if not name or names.count(name) > 1:
-            raise LlmcError(f"Each model needs a name of its own, and {name!r} is not one. Give --name for each DIR.")
+            raise LlmcError(f"Each model needs a name of its own, not {name!r}. Give --name for each DIR.")
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind(options.host, options.port))  # before the load, which may take minutes
+        listener = stack.enter_context(_bind(options.host, options.port))  # the load may take minutes
         host, port = listener.getsockname()[:2]
         if not options.api_key and not ipaddress.ip_address(host).is_loopback:
             warn(f"Anyone who can reach {host} may use this server. Set --api-key or LLMC_API_KEY.")
@@ -77,7 +77,7 @@ class _Server(uvicorn.Server):
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal lets running requests finish, and the exit is a clean one. A second does not wait."""
+        """The first signal lets running requests finish, and exits cleanly. A second does not wait."""
         self.force_exit = self.should_exit
         self.should_exit = True
 
@@ -89,12 +89,17 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise LlmcError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port.") from None
+        cause = f"Cannot listen on {host}:{port}: {error.strerror}."
+        raise LlmcError(f"{cause} Choose another --host or --port.") from None
     return listener
 
 
-def _open_engines(stack: ExitStack, folders: Sequence[tuple[str, Path]], load: LoadOptions) -> dict[str, Runtime]:
-    """The engines that have a cache share the memory for it evenly, and those that generate get the draft."""
+def _open_engines(
+    stack: ExitStack,
+    folders: Sequence[tuple[str, Path]],
+    load: LoadOptions,
+) -> dict[str, Runtime]:
+    """Engines with a cache share the memory for it evenly, and those that generate get the draft."""
     manifests = [read_manifest(folder) for _, folder in folders]
     generates = ["generate" in manifest.heads for manifest in manifests]
     engines = {}
@@ -104,7 +109,7 @@ def _open_engines(stack: ExitStack, folders: Sequence[tuple[str, Path]], load: L
         if any(generates) and not generates[index]:
             own = replace(own, draft=None, draft_tokens=None)
         engines[name] = runtime = stack.enter_context(Runtime(folder, own))
-        # The first grammar indexes the vocabulary, which would pause every stream. The request is never started.
+        # The first grammar indexes the vocabulary, which would pause every stream. This is never started.
         with suppress(LlmcError):
             runtime.prepare(GenerateRequest([0], SamplingParams(regex="a")))
     return engines

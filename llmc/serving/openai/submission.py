@@ -1,4 +1,4 @@
-"""One HTTP request's work in the runtime, and the way of its results from the step loop to the event loop."""
+"""One HTTP request's work in the runtime, and its results' way from the step loop to the event loop."""
 
 import asyncio
 import time
@@ -51,7 +51,7 @@ class Submission:
         self._unfinished, self._samples = 0, 1
 
     async def start(self, make_requests: Callable[[], Sequence[Request]]) -> None:
-        """Reading and checking are kept off the event loop. Nothing runs if the task is cancelled meanwhile."""
+        """Reading and checking are kept off the event loop. Nothing runs if the task is cancelled."""
         handles = await asyncio.to_thread(lambda: self._prepare(make_requests()))
         self.handles = self.model.runtime.start(handles)
 

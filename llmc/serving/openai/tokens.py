@@ -28,9 +28,10 @@ def tokenize(body: TokenizeBody, call: ThisCall) -> Response:
             options = TextOptions(**template_keywords(model, body))
             text = tokenizer.chat.render(chat_of(body.messages), True, options)
         if len(text) > MAX_CHARACTERS:
-            raise ApiError(400, f"`{parameter}` is over the limit of {MAX_CHARACTERS:,} characters.", parameter)
+            raise ApiError(400, f"`{parameter}` has over {MAX_CHARACTERS:,} characters.", parameter)
         ids = tokenizer.encode(text, body.add_special_tokens and not body.messages)
-    return json_response({"count": len(ids), "max_model_len": model.runtime.prompts.max_length, "tokens": ids})
+    context = model.runtime.prompts.max_length
+    return json_response({"count": len(ids), "max_model_len": context, "tokens": ids})
 
 
 @router.post("/detokenize")

@@ -34,10 +34,11 @@ def checkpoints(tmp_path_factory, talking):
 
 
 @pytest.fixture(scope="session")
-def folders(checkpoints, built):
+def folders(checkpoints, built, tiny):
     return {
         "chat": built(checkpoints / "chat", adapter_slots=1),
         "greedy": built(checkpoints / "greedy"),
+        "mute": built(tiny("llama")),
         "ranker": built(checkpoints / "ranker"),
     }
 

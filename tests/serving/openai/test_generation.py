@@ -80,6 +80,12 @@ def test_defaults_come_from_the_checkpoint_unless_given(server, engine):
     assert text(top_k=0, seed=1, max_tokens=5) == engine.generate("the", temperature=1.0, seed=1, max_tokens=5)[0].text
 
 
+def test_engine_without_a_tokenizer_answers_with_ids(server):
+    body = server.post(COMPLETIONS, model="mute", prompt=[1, 5], max_tokens=2, logprobs=0, logit_bias={7: 100})
+    (choice,) = body["choices"]
+    assert (choice["token_ids"], choice["logprobs"]["tokens"]) == ([7, 7], ["token_id:7"] * 2)
+
+
 def test_logit_bias(server, tokenizer):
     (token,) = tokenizer.encode(" fox", add_special_tokens=False)
     body = server.post(COMPLETIONS, model="chat", prompt="the", max_tokens=2, logit_bias={token: 100})
@@ -91,7 +97,7 @@ def test_adapter_is_a_model(server, engine, checkpoints):
     tuned, base = (engine.generate("the", max_tokens=16, adapter=name)[0].text for name in ("tuned", None))
     assert server.post(COMPLETIONS, model="tuned", prompt="the", temperature=0)["choices"][0]["text"] == tuned != base
     listed = {card["id"]: card["parent"] for card in server.http.get("/v1/models").json()["data"]}
-    assert listed == {"chat": None, "tuned": "chat", "greedy": None, "ranker": None}
+    assert listed == {"chat": None, "tuned": "chat", "greedy": None, "mute": None, "ranker": None}
     assert server.http.get("/v1/models/tuned").json()["id"] == "tuned"
 
 
