@@ -31,7 +31,12 @@ def serve(
     load: LoadOptions,
     **options: Any,
 ) -> None:
-    """Serve engines over the OpenAI protocol."""
+    """Serve engines over the OpenAI protocol.
+
+    \b
+    Example:
+      llmc serve engine --port 8000
+    """
     if names and len(names) != len(folders):
         raise click.UsageError(f"Give --name once for each of the {len(folders)} folders, or not at all.")
     if options["api_key"] is not None:

@@ -76,9 +76,8 @@ class PromptReader:
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise LlmcError(
-                f"This engine has no tokenizer, so it takes no {purpose}; give token ids. {self.manifest.no_text}"
-            )
+            why = self.manifest.no_text
+            raise LlmcError(f"This engine has no tokenizer, so it takes no {purpose}; give token ids. {why}")
         return self.tokenizer
 
     def read(
@@ -172,7 +171,7 @@ class PromptReader:
         keep_end = reading.head == "generate" or self._cuts_start(reading, is_pair)
         for index, text in enumerate(parts):
             if len(text) > MAX_CHARACTERS:
-                raise LlmcError(f"The prompt is too long: {len(text)} characters, and the limit is {MAX_CHARACTERS}.")
+                raise LlmcError(f"The prompt is too long: it has over {MAX_CHARACTERS} characters.")
             part = excerpt(tokenizer, text, limit, keep_end)
             if len(part) < len(text) and not may_cut:
                 self._refuse_length(f"{len(text)} characters", fits_context=False)
