@@ -39,6 +39,7 @@ test-ptx: $(VENV)/.dev
 	$(PYTEST) -p tests.ptx.plugin -m ptx
 
 test-models: $(VENV)/.dev
+	$(BIN)/python scripts/tritonserver.py
 	$(PYTEST) -m "models and not (gpu or ptx)"
 
 test-clients: $(VENV)/.dev

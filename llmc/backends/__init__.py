@@ -4,10 +4,3 @@ import os
 
 # ONNX Runtime reads this when it is imported. Its telemetry thread makes a forked child hang at exit.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-
-# TRANSITIONAL
-def compile_graphs(folder, manifest):  # type: ignore
-    from llmc.backends.targets import find_target
-
-    return find_target(manifest.target).compile(folder, manifest)

@@ -84,10 +84,3 @@ def files_of_rank(manifest: Manifest, rank: int | None) -> Manifest:
 def out_of_memory(what: str, needed: int, free: int, advice: str) -> LlmcError:
     sizes = f"{format_bytes(needed)} of memory, and {format_bytes(free)} is free"
     return LlmcError(f"{what} needs {sizes}. {advice}.")
-
-
-# TRANSITIONAL
-def room_for_cache(*arguments):  # type: ignore
-    from llmc.backends.pools import room_for_cache
-
-    return room_for_cache(*arguments)

@@ -43,6 +43,12 @@ class Target:
         return 64 if self.triton_kernels and max_seq_len > 1024 else 16
 
 
+def _load_cpu(folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers) -> Executor:
+    from llmc.backends.cpu.executor import CpuExecutor
+
+    return CpuExecutor(folder, manifest, options, peers)
+
+
 def _load_onnxruntime(folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers) -> Executor:
     from llmc.backends.onnxruntime.executor import OrtExecutor
 
@@ -76,7 +82,7 @@ def _compile_tensorrt(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 _GPU_DTYPES = ("bfloat16", "float16", "float32")
 
-CPU = Target("cpu", "cpu", ("onnxruntime",), ("float32",), _load_onnxruntime, rounds_integer_inputs=True, slow_fp8=True)
+CPU = Target("cpu", "cpu", ("ziglang",), ("float32",), _load_cpu, keeps_stored_floats=True, rounds_integer_inputs=True)
 CUDA = Target("cuda", "cuda", ("torch", "triton"), _GPU_DTYPES, _load_cuda, on_gpu=True, triton_kernels=True)
 TENSORRT = Target(
     "tensorrt",

@@ -37,7 +37,7 @@ class Intake:
         keys = update_keys(first, self._manifest.block_size)
         for job in jobs[1:]:
             job.salt, job.keys = first.salt, keys.copy()
-        if (unpositioned := getattr(self._manifest, "unpositioned_token", None)) is not None:
+        if (unpositioned := self._manifest.unpositioned_token) is not None:
             counted = np.array(first.tokens) != unpositioned
             first.positions = np.cumsum(counted) * counted
         return jobs

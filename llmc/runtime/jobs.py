@@ -93,16 +93,3 @@ class Job(Sequence):
 
     def fail(self, error: Exception) -> None:
         raise NotImplementedError
-
-
-# TRANSITIONAL
-def settle(futures):  # type: ignore
-    def deliver(result):  # type: ignore
-        if not isinstance(result, Exception):
-            futures[result.index if hasattr(result, "finish_reason") else 0].set_result(result)
-            return
-        for future in futures:
-            if not future.done():
-                future.set_exception(result)
-
-    return deliver

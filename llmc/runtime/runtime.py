@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 from llmc.base.errors import errors_about, warn
@@ -102,36 +101,3 @@ class Runtime:
 
     def close(self) -> None:
         self._loop.close()
-
-    # TRANSITIONAL
-    @property
-    def loop(self):  # type: ignore
-        return _Old(self)
-
-    def generations(self, given, params, streams, deliver):  # type: ignore
-        from llmc.runtime.requests import GenerateRequest
-
-        return [self.prepare(GenerateRequest(given, params, streams), deliver)]
-
-    def stream(self, given, params):  # type: ignore
-        from llmc.runtime.requests import GenerateRequest
-
-        return iter(self.submit(GenerateRequest(given, params, True)))
-
-    def readout(self, head, given, deliver, truncate=False, adapter=None):  # type: ignore
-        from llmc.runtime.requests import ReadRequest
-
-        return self.prepare(ReadRequest(head, given, truncate, adapter), deliver)
-
-
-class _Old:
-    def __init__(self, runtime):  # type: ignore
-        self.submit, self.executor = runtime.start, runtime
-
-    def cancel(self, handles):  # type: ignore
-        for handle in handles:
-            handle.cancel()
-
-    def running(self, handles):  # type: ignore
-        self.submit(handles)
-        return nullcontext()

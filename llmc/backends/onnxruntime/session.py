@@ -12,6 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from llmc.backends.executor import CacheGroup
+from llmc.base.cores import usable_cores
 from llmc.base.errors import LlmcError
 from llmc.format.graph_files import WEIGHTS_FILE, as_model
 from llmc.format.options import LoadOptions
@@ -82,10 +83,6 @@ class Session:
             advice = "If memory ran out, lower max_batch_tokens or memory_fraction."
             raise LlmcError(f"ONNX Runtime failed a step ({error}). {advice}") from None
         return outputs
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

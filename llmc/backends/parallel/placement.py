@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmc.backends.parallel.launch import Membership
 from llmc.backends.targets import find_target
+from llmc.base.cores import usable_cores
 from llmc.base.errors import LlmcError
 from llmc.format.graph import layouts
 from llmc.format.graph_files import load_graph
@@ -29,7 +30,7 @@ def place(folder: Path, manifest: Manifest, options: LoadOptions, member: Member
     if not target.triton_kernels:
         if target.on_gpu and options.device != "cpu":
             return Placement(own_gpu, 1)
-        threads = max(1, (options.threads or len(os.sched_getaffinity(0))) // member.local_ranks)
+        threads = max(1, (options.threads or usable_cores()) // member.local_ranks)
         return Placement(replace(options, threads=threads), member.local_ranks)
 
     import torch
