@@ -1,8 +1,8 @@
-"""The IPluginV3 adapter: an op's shape rule, scratch size and launch, under the names that TensorRT calls."""
+"""An IPluginV3: an op's shape rule, scratch size and launch, under the names that TensorRT calls."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ _DTYPES = {
     "FP8": DataType.FLOAT8E4M3FN,
     "INT32": DataType.INT32,
 }
+_ANGLES = 3  # an attention's input
 # The type of each input. `x` is the model's, which the first input sets, and a cache is that or FP8.
 _INPUTS: dict[type[Op], tuple[str, ...]] = {
     PagedAttention: ("x", "x", "x", "FLOAT", "cache", "INT32", "INT32", "INT32", "INT32"),
@@ -28,11 +29,11 @@ _INPUTS: dict[type[Op], tuple[str, ...]] = {
 }
 
 
-class Adapter:
+class OpPlugin:
     """Everything of a plugin but its base classes, which exist only once a TensorRT is imported.
 
-    The cache is written in place through its input. No aliasing is declared, since TensorRT may then copy the
-    pool in every layer: bind the updated cache to the same address.
+    No aliasing is declared, since TensorRT may then copy the pool in every layer: bind the cache and the
+    updated cache to one address. Kernels reach it through the output, as TensorRT holds inputs to be constant.
     """
 
     trt: Any
@@ -50,13 +51,13 @@ class Adapter:
         self._fields = [plugin_field(self.trt, field, getattr(op, field.name)) for field in attributes(type(op))]
         self._collection = self.trt.PluginFieldCollection(self._fields)
 
-    def get_capability_interface(self, capability: Any) -> Adapter:
+    def get_capability_interface(self, capability: Any) -> OpPlugin:
         return self
 
-    def clone(self) -> Adapter:
+    def clone(self) -> OpPlugin:
         return type(self)(self.op)
 
-    def attach_to_context(self, context: Any) -> Adapter:
+    def attach_to_context(self, context: Any) -> OpPlugin:
         return self.clone()
 
     def get_fields_to_serialize(self) -> Any:
@@ -76,9 +77,22 @@ class Adapter:
         elif pos == 0:
             allowed = ["FLOAT", "HALF", "BF16"]
         else:
-            role = _INPUTS[type(self.op)][pos]
+            roles = list(_INPUTS[type(self.op)])
+            if self._lacks_angles(num_inputs):
+                del roles[_ANGLES]
+            role = roles[pos]
             allowed = {"x": [x], "cache": [x, "FP8"]}.get(role, [role])
         return desc.format.name == "LINEAR" and desc.type.name in allowed
+
+    def _lacks_angles(self, inputs: int) -> bool:
+        """A plugin's inputs can have no gap, so the absence of rope shows in their number."""
+        return isinstance(self.op, Attention) and inputs < len(_INPUTS[Attention])
+
+    def _with_gap(self, inputs: Iterable[Any]) -> list[Any]:
+        given = list(inputs)
+        if self._lacks_angles(len(given)):
+            given.insert(_ANGLES, None)
+        return given
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Nothing is prepared ahead: kernels are compiled at their first launch."""
@@ -90,7 +104,8 @@ class Adapter:
         """There is only one."""
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-        return self.op.scratch_bytes(*(Spec(tuple(x.max), _DTYPES[x.desc.type.name]) for x in inputs))
+        specs = (Spec(tuple(x.max), _DTYPES[x.desc.type.name]) for x in inputs)
+        return self.op.scratch_bytes(*self._with_gap(specs))
 
     def enqueue(
         self,
@@ -110,16 +125,22 @@ class Adapter:
         specs = [Spec(tuple(desc.dims), _DTYPES[desc.type.name]) for desc in input_desc]
         if not specs[0].shape[0]:
             return
-        scratch = view(workspace, Spec((self.op.scratch_bytes(*specs),), DataType.UINT8))
+        scratch_bytes = self.op.scratch_bytes(*self._with_gap(specs))
+        scratch = view(workspace, Spec((scratch_bytes,), DataType.UINT8))
         results = [view(pointer, specs[index]) for pointer, index in zip(outputs, self._like, strict=True)]
+        arguments = list(map(view, inputs, specs))
         with on_stream(stream):
-            self.op.launch(results, scratch, *map(view, inputs, specs))
+            for result, argument in self.op.in_place.items():
+                if outputs[result] != inputs[argument]:  # as when the builder times the plugin
+                    results[result].copy_(arguments[argument])
+                arguments[argument] = results[result]
+            self.op.launch(results, scratch, *self._with_gap(arguments))
 
 
 @cache
 def creators(trt: Any) -> list[Any]:
     """One for each op. The cache also keeps them alive, which the registry does not."""
-    bases = (Adapter, trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
+    bases = (OpPlugin, trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
     plugin = type("Plugin", bases, {"trt": trt})
 
     class Creator(trt.IPluginCreatorV3One):

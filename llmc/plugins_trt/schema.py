@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from llmc.base.errors import LlmcError
+from llmc.format.graph import inputs
 from llmc.ops import AddNorm, Attention, Norm, Op, PagedAttention, op_of
 
 PLUGIN_OPS = (PagedAttention, Attention, AddNorm, Norm)
@@ -29,6 +30,10 @@ def make_plugin_node(node: ir.Node) -> None:
     """Respell an op's node so that TensorRT's parser finds its plugin."""
     op = op_of(node)
     node.domain, node.op_type = ONNX_DOMAIN, plugin_name(type(op))
+    present = inputs(node)
+    node.resize_inputs(len(present))
+    for index, given in enumerate(present):
+        node.replace_input_with(index, given)
     values = {field.name: getattr(op, field.name) for field in attributes(type(op))}
     node.attributes.clear()
     for name, value in {**values, "plugin_namespace": NAMESPACE, "plugin_version": VERSION}.items():

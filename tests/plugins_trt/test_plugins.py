@@ -28,6 +28,7 @@ NAMES = [
     "add-rms",
     "add-layer",
     "bidirectional-window",
+    "bidirectional-no-rope",
     "decode-split",
     "prefill",
     "fp8-cache",
@@ -37,9 +38,12 @@ NAMES = [
 def model_of(name):
     op, arrays = CASES[name]
     graph = new_graph()
-    for index, array in enumerate(rounded(arrays, "float32")):
-        graph.inputs.append(ir.val(f"input_{index}", ir.DataType.from_numpy(array.dtype), array.shape))
-    node = op.node(*graph.inputs)
+    values = [
+        None if array is None else ir.val(f"input_{index}", ir.DataType.from_numpy(array.dtype), array.shape)
+        for index, array in enumerate(rounded(arrays, "float32"))
+    ]
+    graph.inputs.extend(filter(None, values))
+    node = op.node(*values)
     graph.outputs.extend(node.outputs)
     make_plugin_node(node)
     graph.opset_imports[ONNX_DOMAIN] = 1
@@ -51,7 +55,7 @@ def plugin_of(name, **options):
 
 
 def tensors_of(name, dtype="float16"):
-    return [to_torch(array) for array in rounded(CASES[name][1], dtype)]
+    return [to_torch(array) for array in rounded(CASES[name][1], dtype) if array is not None]
 
 
 def reloaded(plugin):
@@ -98,7 +102,7 @@ def test_attributes_survive_a_real_parser(name):
             print(json.dumps(dataclasses.asdict(op)), flush=True)
             os._exit(0)
 
-        plugin.Adapter.__init__ = report
+        plugin.OpPlugin.__init__ = report
         plugin.register_with(trt)
         logger = trt.Logger()
         network = trt.Builder(logger).create_network(0)
@@ -159,7 +163,22 @@ def test_enqueue_on_raw_pointers(name, dtype):
     check_outputs(name, dtype, lambda enqueue, outputs: enqueue())
 
 
+@pytest.mark.kernels
+def test_the_cache_is_written_through_the_output():
+    op, arrays = CASES["prefill"]
+    inputs = tensors_of("prefill", "float32")
+    before = inputs[4].clone()
+    outputs, enqueue = prepared(plugin_of("prefill"), inputs)
+    outputs[1] = torch.zeros_like(before)
+    enqueue()
+    assert inputs[4].equal(before)
+    expected = FORMULAS["PagedAttention"](op, *widened(rounded(arrays, "float32")))
+    for actual, wanted in zip(outputs, expected, strict=True):
+        assert_close(actual.cpu().double().numpy(), wanted, "float32")
+
+
 @pytest.mark.gpu
+@pytest.mark.ptx
 @pytest.mark.parametrize("name", NAMES)
 def test_enqueue_on_a_side_stream_and_under_capture(name):
     def run(enqueue, outputs):

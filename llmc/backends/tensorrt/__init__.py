@@ -12,12 +12,12 @@ from llmc.format.options import LoadOptions
 
 if TYPE_CHECKING:
     from llmc.backends.cuda.gpu import Gpu
-    from llmc.backends.cuda.model import Model
+    from llmc.backends.cuda.resident import Resident
 
 __all__ = ["choose_library", "compile_engines", "load_model"]
 
 
-def load_model(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Model:
+def load_model(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Resident:
     """`folder` is one rank's."""
     from llmc.backends.tensorrt.load import load  # imports torch, which a build can do without
 

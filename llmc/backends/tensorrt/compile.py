@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from llmc.backends.cuda.buckets import DEFAULT_SEQUENCES, DEFAULT_TOKENS
 from llmc.backends.tensorrt.builder import Profile, build_engine
 from llmc.backends.tensorrt.cut import Host, cut
 from llmc.backends.tensorrt.library import choose_library, gpu_names
-from llmc.backends.tensorrt.steps import DECODE_ROWS
+from llmc.backends.tensorrt.steps import DECODE_ROWS, STEPS_FILE
 from llmc.base.errors import warn
+from llmc.format.batch import CACHE_GROUPS
 from llmc.format.manifest import Manifest
 from llmc.plugins_trt.plugin import register_with
 
@@ -25,18 +28,11 @@ def compile_engines(folder: Path, manifest: Manifest) -> dict[str, Any]:
     host = Host(plugins=not library.rtx, fp8=min(capabilities) >= 89)
     if host.plugins:
         register_with(library.trt)
-    if manifest.quantization == "fp8" and not host.fp8:
-        warn(f"TensorRT has no FP8 on {gpu_names(capabilities)}, so llmc's weight-only kernels run those products.")
-    elif manifest.quantization in ("int4", "int8"):
-        warn(
-            f"TensorRT may widen {manifest.quantization} weights at every step, which saves memory and no time. "
-            "--target cuda has kernels that read them as they are."
-        )
 
     tokens = MAX_TOKENS if manifest.causal else max(MAX_TOKENS, manifest.max_seq_len)
     ranges, tf32 = profiles(manifest, tokens), manifest.dtype != "float32"
     built: dict[bytes, bytes] = {}  # the shards of a stage are often alike
-    count = 0
+    count = left = 0
     for rank in range(manifest.ranks):
         rank_folder = manifest.rank_folder(folder, rank)
         for binding in cut(rank_folder, manifest, host):
@@ -45,6 +41,13 @@ def compile_engines(folder: Path, manifest: Manifest) -> dict[str, Any]:
                 built[model] = build_engine(library, path, ranges, capabilities, binding.taps, tf32)
             path.with_suffix(".engine").write_bytes(built[model])
             count += 1
+        left += sum(node.op_type == "Linear" for node in ir.load(rank_folder / STEPS_FILE).graph)
+    if left:
+        warn(
+            f"On {gpu_names(capabilities)} TensorRT has no fast form for {left} of this model's "
+            f"{manifest.quantization} products, so llmc's kernels run them between its engines. "
+            "--target cuda also fuses them with their neighbours."
+        )
     return {
         "library": library.name,
         "version": library.version,
@@ -67,7 +70,7 @@ def profiles(manifest: Manifest, tokens: int) -> list[Profile]:
             "logit_count": (1, min(tuned, MAX_SEQUENCES // 2), min(most, MAX_SEQUENCES)),
             "sequences": (1, 8, MAX_SEQUENCES),
             "sequence_edges": (2, 9, MAX_SEQUENCES + 1),
-            "blocks": (1, 2, blocks),
+            **{group.blocks: (1, 2, blocks) for group in CACHE_GROUPS},
         }
 
     return [profile(8, DECODE_ROWS), profile(2048, tokens)]

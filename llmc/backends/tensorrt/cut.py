@@ -7,12 +7,27 @@ from pathlib import Path
 import onnx_ir as ir
 
 from llmc.backends.partition import Piece, partition
-from llmc.backends.tensorrt.steps import Binding, Contiguous, put_engine, save_steps
+from llmc.backends.tensorrt.steps import STEPS_FILE, Binding, Contiguous, put_engine
+from llmc.format.batch import CACHE_GROUPS
 from llmc.format.graph import DOMAIN, expose_taps, inputs, prune
 from llmc.format.graph_files import as_model, load_graph
 from llmc.format.manifest import Manifest
-from llmc.ops import Activation, Add, AddNorm, Attention, Linear, Lora, Norm, PagedAttention, Spec, Split, op_of
-from llmc.ops.linear.explicit import SIGN_BITS
+from llmc.format.signature import Signature
+from llmc.ops import (
+    Activation,
+    Add,
+    AddNorm,
+    Attention,
+    Linear,
+    Lora,
+    Norm,
+    PagedAttention,
+    Scale,
+    Spec,
+    Split,
+    op_of,
+)
+from llmc.ops.linear.explicit import has_explicit_form
 from llmc.ops.lowering import lower
 from llmc.plugins_trt.schema import ONNX_DOMAIN, PLUGIN_OPS, make_plugin_node
 
@@ -25,19 +40,21 @@ class Host:
     fp8: bool
 
     def takes(self, node: ir.Node) -> bool:
-        """Lookups, rope's angles, pooling and collectives never: engines hold the layers and the heads."""
+        """Never lookups, rope's angles, experts, the choice of rows or collectives."""
         op = op_of(node)
-        if isinstance(op, Attention | PagedAttention):
+        if isinstance(op, Attention):
             return self.plugins
+        if isinstance(op, PagedAttention):  # its plugin needs rope's angles
+            return self.plugins and None not in node.inputs
         if isinstance(op, Split):  # outside an engine it is a free view, which only llmc's kernels can read
             return any(self.takes(use.node) for value in node.outputs for use in value.uses())
         if isinstance(op, Lora):
             return inputs(node)[1].dtype != ir.DataType.INT32
-        if isinstance(op, Linear) and op.format in SIGN_BITS:  # a tied table's codes must stay unsigned for Embed
-            return all(use.node.op_type == "Linear" for use in inputs(node)[1].uses())
-        if isinstance(op, Linear) and op.format == "fp8":
-            return self.fp8
-        return isinstance(op, Linear | Activation | Add | AddNorm | Norm)
+        if isinstance(op, Linear) and op.format != "dense":
+            x, data, _, scale, *_ = node.inputs
+            assert x and data and scale
+            return self.fp8 and has_explicit_form(op, x, data, scale)
+        return isinstance(op, Linear | Activation | Add | AddNorm | Norm | Scale)
 
     def __call__(self, node: ir.Node) -> Hashable | None:
         """A piece's values have one count of rows, so a head that a step does not want is skipped whole."""
@@ -45,7 +62,7 @@ class Host:
 
 
 def cut(folder: Path, manifest: Manifest, host: Host) -> list[Binding]:
-    """Write a rank's steps, and `piece-N.onnx` for each distinct piece. Returns one binding for each of those."""
+    """Write a rank's steps, and `piece-N.onnx` for each distinct piece. Returns a binding for each."""
     graph = load_graph(folder)
     _arrange(graph, manifest, host)
     served = len(graph.outputs)
@@ -55,24 +72,21 @@ def cut(folder: Path, manifest: Manifest, host: Host) -> list[Binding]:
         graph.outputs.pop()
 
     distinct: dict[Hashable, Binding] = {}
-    signed: dict[str, int] = {}
     placed = []
     for piece in pieces:
         # Between attention kernels nearly every tap is an output anyway. Among plugins each would cost memory.
         needed = Piece.of(piece.nodes).outputs if host.plugins else piece.outputs
-        piece = replace(piece, outputs=needed + [value for value in piece.outputs if value not in needed])
+        taps = [value for value in piece.outputs if value not in needed]
+        piece = replace(piece, outputs=needed + taps)
         key = _structure(piece), len(needed)
         if key not in distinct:
             distinct[key] = _binding(f"piece-{len(distinct)}", piece, len(needed))
             ir.save(as_model(_lowered(piece, host)), folder / f"{distinct[key].engine}.onnx")
         placed.append((piece, distinct[key]))
-        for node in piece.nodes:
-            if isinstance(op := op_of(node), Linear) and op.format in SIGN_BITS:
-                signed[str(inputs(node)[1].name)] = SIGN_BITS[op.format]
     for piece, binding in reversed(placed):  # so that a piece's inputs are still the graph's values
         put_engine(binding, piece.inputs, piece.outputs, piece.nodes[0])
     prune(graph)
-    save_steps(graph, folder, signed)
+    ir.save(as_model(graph), folder / STEPS_FILE)
     return list(distinct.values())
 
 
@@ -82,11 +96,12 @@ def _arrange(graph: ir.Graph, manifest: Manifest, host: Host) -> None:
     for node in [node for node in graph if node.op_type == "Rope"]:
         graph.remove(node)
         first.prepend(node)
-    for table in [value for value in graph.inputs if value.name == "block_table" and host.plugins]:
+    batch = Signature.of(graph).batch
+    for table in [batch[group.table] for group in CACHE_GROUPS if host.plugins and group.table in batch]:
         table.shape = ir.Shape(["sequences", -(-manifest.max_seq_len // manifest.block_size)])
         uses = list(table.uses())
         copy = Contiguous()(table, before=first)
-        copy.name = "block_table_rows"
+        copy.name = f"{table.name}_rows"
         for node, index in uses:
             node.replace_input_with(index, copy)
 
@@ -109,8 +124,9 @@ def _binding(engine: str, piece: Piece, outputs: int) -> Binding:
         if isinstance(op := op_of(node), PagedAttention)
         for output, source in op.in_place.items()
     ]
+    read = [str(value.name) for value in piece.inputs]
     made = [str(value.name) for value in piece.outputs]
-    return Binding(engine, [str(value.name) for value in piece.inputs], made[:outputs], made[outputs:], in_place)
+    return Binding(engine, read, made[:outputs], made[outputs:], in_place)
 
 
 def _lowered(piece: Piece, host: Host) -> ir.Graph:

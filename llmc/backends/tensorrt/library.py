@@ -113,20 +113,23 @@ def matching_library(folder: Path, manifest: Manifest, capability: int | None) -
     """The library that built the engine in `folder`. `capability` is the GPU's, or None under the interpreter."""
     name, version, gpus = (manifest.backend[key] for key in ("library", "version", "gpus"))
     library = installed(name)
-    here = {"gpu_arch": f"sm_{capability}"} if capability else {}
-    rebuild = manifest.rebuild_command(folder, **here)
+    rebuild = manifest.rebuild_command(folder, gpu_arch=f"sm_{capability}")
+    for_cpu = manifest.rebuild_command(folder, target="cpu", dtype=None, gpu_arch=None)
     if library is None or library.version != version:
         others = [str(other) for other in ([library] if library else map(installed, LIBRARIES)) if other]
-        has = " and ".join(others) or "no TensorRT"
+        if capability is None:
+            rebuild = for_cpu
+        elif not others:
+            rebuild = manifest.rebuild_command(folder, target="cuda", gpu_arch=None)
         raise LlmcError(
-            f"This engine was built with {name} {version}, and this machine has {has}. "
-            f"Install llmc's `{name}` extra at that version (pip install {name}=={version}), "
-            f"or run: {rebuild}"
+            f"This engine was built with {name} {version}, and this machine has "
+            f"{' and '.join(others) or 'no TensorRT'}. Install llmc's `{name}` extra at that version "
+            f"(pip install {name}=={version}), or run: {rebuild}"
         )
     if capability is None:
         raise LlmcError(
             f"This engine is for a GPU ({gpus}), and TensorRT cannot run under Triton's interpreter. Unset "
-            f"TRITON_INTERPRET, or run: {manifest.rebuild_command(folder, target='cpu', dtype=None, gpu_arch=None)}"
+            f"TRITON_INTERPRET, or run: {for_cpu}"
         )
     if f"sm_{capability}" not in gpus.split(", "):
         raise LlmcError(

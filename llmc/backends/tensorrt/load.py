@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from llmc.backends.cuda.gpu import Gpu
-from llmc.backends.cuda.model import Model
+from llmc.backends.cuda.resident import Resident, expose_wanted_taps
 from llmc.backends.cuda.weights import load_weights
 from llmc.backends.tensorrt.library import matching_library, visible_gpu
 from llmc.backends.tensorrt.proof import disagreement, trial
@@ -18,43 +19,51 @@ from llmc.backends.tensorrt.steps import Runner, load_steps, sign_bits
 from llmc.base.disk_cache import recall, remember
 from llmc.base.errors import LlmcError
 from llmc.base.version import VERSION
-from llmc.format.graph import expose_taps
 from llmc.format.graph_files import load_graph
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
 from llmc.plugins_trt.plugin import register_with
 
 
-def load(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Model:
+def load(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> Resident:
     for name in ("max_batch_tokens", "max_batch_size"):
-        if (getattr(options, name) or 0) > manifest.backend[name]:
+        asked, most = getattr(options, name), manifest.backend[name]
+        if asked and asked > most:
             raise LlmcError(
-                f"TensorRT engines take a `{name}` of up to {manifest.backend[name]}, not {getattr(options, name)}. "
-                "Lower it, or build with --target cuda."
+                f"TensorRT engines take a `{name}` of up to {most}, not {asked}. Lower it, or build with --target cuda."
             )
     runner = cache(open_runners(folder, manifest, gpu))
-    graph, reference = load_steps(folder, runner, options.taps), load_graph(folder)
+
+    def with_taps(graph: ir.Graph) -> ir.Graph:
+        if options.taps:
+            expose_wanted_taps(graph, options)
+        return graph
+
+    def steps() -> ir.Graph:
+        return with_taps(load_steps(folder, runner, options.taps))
+
+    graph, reference = steps(), with_taps(load_graph(folder))
     weights = load_weights(reference, folder, gpu)
-    if options.taps:
-        expose_taps(reference)
 
     record = _proof_record(folder, manifest, options, gpu)
     expected = None if recall("tensorrt", record) else trial(reference, weights, manifest, gpu)
     for name, bits in sign_bits(graph).items():  # from here on only TensorRT can read these
         weights[name].bitwise_xor_(bits)
     if expected is not None:
-        actual = trial(load_steps(folder, runner, options.taps), weights, manifest, gpu)
+        actual = trial(steps(), weights, manifest, gpu)
         if fault := disagreement(actual, expected, manifest):
+            rebuild = manifest.rebuild_command(_engine_folder(folder, manifest), target="cuda")
             raise LlmcError(
                 f"The TensorRT engines in {folder} disagree with llmc's kernels on the same weights, so they will "
-                f"not serve: {fault}. Run: {manifest.rebuild_command(_engine_folder(folder, manifest), target='cuda')}"
+                f"not serve: {fault}. Run: {rebuild}"
             )
         remember("tensorrt", record, b"passed")
-    return Model(weights, graph)
+    return Resident(weights, graph)
 
 
 def open_runners(folder: Path, manifest: Manifest, gpu: Gpu) -> Callable[[str], Runner]:
-    library = matching_library(_engine_folder(folder, manifest), manifest, visible_gpu() if gpu.real else None)
+    capability = visible_gpu() if gpu.real else None
+    library = matching_library(_engine_folder(folder, manifest), manifest, capability)
     if not library.rtx:
         register_with(library.trt)
     return lambda stem: EngineRunner(library, folder / f"{stem}.engine")
@@ -67,6 +76,5 @@ def _engine_folder(rank_folder: Path, manifest: Manifest) -> Path:
 def _proof_record(folder: Path, manifest: Manifest, options: LoadOptions, gpu: Gpu) -> str:
     """A proof holds for these very files on this kind of GPU. TensorRT's version is fixed by the files."""
     rank = str(folder.relative_to(_engine_folder(folder, manifest)))
-    device = torch.cuda.get_device_name() if gpu.real else "interpreter"
-    key = [manifest.files, rank, options.taps, device, VERSION, torch.__version__]
+    key = [manifest.files, rank, options.taps, gpu.name, VERSION, torch.__version__]
     return f"proof-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}"

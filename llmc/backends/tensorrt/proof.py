@@ -9,12 +9,12 @@ import onnx_ir as ir
 import torch
 
 from llmc.backends.arena import sized
+from llmc.backends.cuda.calls import PlacedGraph, call_all
 from llmc.backends.cuda.gpu import Gpu
-from llmc.backends.cuda.program import Program, Step
 from llmc.backends.tensorrt.steps import DECODE_ROWS
-from llmc.format.batch import BATCH_INPUTS, empty_batch
-from llmc.format.graph import caches
+from llmc.format.batch import BATCH_INPUTS, CACHE_GROUPS, empty_batch
 from llmc.format.manifest import Manifest
+from llmc.format.signature import Signature
 from llmc.ops import Collective, Op, op_of
 from llmc.ops.device import TORCH_DTYPES
 
@@ -34,31 +34,33 @@ class _OwnShare(Op):
 
 
 def trial(graph: ir.Graph, weights: Tensors, manifest: Manifest, gpu: Gpu) -> list[Tensors]:
-    """Each step's outputs, and what it left in the cache. Both are captured before either counts, as in serving."""
+    """What each step left in the cache, then its outputs. Both are captured first, as in serving."""
     for node in graph:
         if isinstance(op_of(node), Collective):
             node.meta["op"] = _OwnShare()
     batches = _batches(manifest)
     sizes = [_sizes(batch) for batch in batches]
-    program = Program(graph, sizes[0])
-    arena = gpu.allocate(program.arena_bytes, "Checking the TensorRT engines", "Build with --quantize, --tp or --pp")
-    given = weights | _made_up_inputs(graph, sizes[0], gpu)
+    signature, placed = Signature.of(graph), PlacedGraph(graph, sizes[0])
+    advice = "Build with --quantize, --tp or --pp"
+    arena = gpu.allocate(placed.arena_bytes, "Checking the TensorRT engines", advice)
+    given = weights | _made_up_inputs(signature, sizes[0], gpu)
     replays = []
     for batch, size in zip(batches, sizes, strict=True):
         fed = {name: tensor.to(gpu.device) for name, tensor in batch.items()}
-        rows = {str(x.name): given[str(x.name)][: size["tokens"]] for x in graph.inputs if _is_residual(x)}
-        steps, outputs = program.bind(size, given | rows | fed, arena)
-        replays.append((gpu.capture(partial(_run_all, steps)), outputs, fed))
-    for memory in (arena, *(given[str(cache.name)] for cache in caches(graph))):
+        for name, value in (signature.received | signature.given_rows).items():
+            fed[name] = given[name][: sized(value, size).shape[0]]
+        calls, outputs = placed.bind(size, given | fed, arena)
+        replays.append((gpu.capture(partial(call_all, calls)), outputs, fed))
+    for memory in (arena, *(given[name] for name in signature.caches)):
         memory.view(torch.uint8).zero_()
 
     results = []
     for replay, outputs, fed in replays:
         replay()
-        result = {name: tensor.float() for name, tensor in outputs.items() if not name.startswith("updated_")}
         blocks, places = fed["slots"] // manifest.block_size, fed["slots"] % manifest.block_size
-        result |= {str(cache.name): given[str(cache.name)].float()[blocks, :, :, places] for cache in caches(graph)}
-        results.append({name: tensor.to("cpu", copy=True) for name, tensor in result.items()})
+        written = {name: given[name].float()[blocks, :, :, places] for name in signature.caches}
+        computed = {name: outputs[name].float() for name in signature.results}
+        results.append({name: tensor.to("cpu", copy=True) for name, tensor in (written | computed).items()})
     return results
 
 
@@ -67,19 +69,14 @@ def disagreement(actual: list[Tensors], expected: list[Tensors], manifest: Manif
     rounds = manifest.kv_dtype == "fp8" or (manifest.quantization == "fp8" and manifest.dtype != "float32")
     tolerance = _TOLERANCES["fp8" if rounds else manifest.dtype]
     for step, got, wanted in zip(("prefill", "decode"), actual, expected, strict=False):
-        for name in sorted(wanted, key=lambda name: not name.startswith("cache.")):
+        for name in wanted:
             size = expected[0][name].double().square().mean().sqrt().clamp(min=1e-12)
             error = float((got[name] - wanted[name]).double().square().mean().sqrt() / size)
             if not error <= tolerance:
-                lost = name.startswith("cache.") and not got[name].any()
-                fault = "was not written" if lost else f"is off by {error:.1%}, where {tolerance:.1%} is allowed"
-                return f"after a {step} step, {name} {fault}"
+                if not got[name].any():
+                    return f"after a {step} step, {name} was not written"
+                return f"after a {step} step, {name} is off by {error:.1%}, where {tolerance:.1%} is allowed"
     return None
-
-
-def _run_all(steps: Sequence[Step]) -> None:
-    for step in steps:
-        step()
 
 
 def _batches(manifest: Manifest) -> list[Tensors]:
@@ -91,15 +88,19 @@ def _batches(manifest: Manifest) -> list[Tensors]:
         positions, edges = np.tile(np.arange(start, stop), count), np.arange(count + 1) * (stop - start)
         table = np.zeros((count, -(-manifest.max_seq_len // manifest.block_size)))
         table[:, 0] = np.arange(count) + 1
+        slots = (sequence + 1) * manifest.block_size + positions
         made = replace(
             empty_batch(),
             token_ids=np.random.default_rng(start).integers(manifest.vocab_size, size=len(positions)),
             positions=positions,
-            slots=(sequence + 1) * manifest.block_size + positions,
+            token_types=np.zeros(len(positions)),
+            slots=slots,
+            window_slots=slots,
             adapters=sequence % 2 - 1,
             query_starts=edges,
             context_lens=np.full(count, stop),
             block_table=table,
+            window_block_table=table,
             logit_rows=edges[1:] - 1,
             hidden_rows=np.arange(len(positions)),
         )
@@ -109,24 +110,27 @@ def _batches(manifest: Manifest) -> list[Tensors]:
 
 
 def _sizes(batch: Tensors) -> dict[str, int]:
-    sizes = {dim: n for name, dims in BATCH_INPUTS.items() for dim, n in zip(dims, batch[name].shape, strict=True)}
-    return sizes | {"blocks": sizes["sequences"] + 1, "embed_count": 1}
+    sizes = {"embed_count": 1}
+    for name, dimensions in BATCH_INPUTS.items():
+        sizes.update(zip(dimensions, batch[name].shape, strict=True))
+    return sizes | {group.blocks: sizes["sequences"] + 1 for group in CACHE_GROUPS}
 
 
-def _is_residual(value: ir.Value) -> bool:
-    """Whether it is what a later stage receives."""
-    return value.name not in BATCH_INPUTS and sized(value, {}).shape[0] == "tokens"
+def _made_up_inputs(signature: Signature, sizes: Mapping[str, int], gpu: Gpu) -> Tensors:
+    """An empty cache, and noise for an adapter in slot 0 and for any rows of floats."""
 
-
-def _made_up_inputs(graph: ir.Graph, sizes: Mapping[str, int], gpu: Gpu) -> Tensors:
-    """An empty cache, and noise for an adapter in slot 0 and for the residual stream. Each follows from its shape."""
-    tensors = {}
-    for value in (value for value in graph.inputs if value.name not in BATCH_INPUTS):
+    def zeros(value: ir.Value) -> torch.Tensor:
         shape, dtype = sized(value, sizes)
-        tensor = tensors[str(value.name)] = torch.zeros(shape, dtype=TORCH_DTYPES[dtype], device=gpu.device)
-        generator = torch.Generator().manual_seed(0)
-        if _is_residual(value):
-            tensor.copy_(torch.randn(shape, generator=generator))
-        elif str(value.name).startswith("adapter."):
-            tensor[0].copy_(0.02 * torch.randn(shape[1:], generator=generator))
+        return torch.zeros(shape, dtype=TORCH_DTYPES[dtype], device=gpu.device)
+
+    def noise(shape: Sequence[int]) -> torch.Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+    tensors = {name: zeros(cache.value) for name, cache in signature.caches.items()}
+    for name, value in (signature.received | signature.given_rows).items():
+        tensors[name] = rows = zeros(value)
+        rows.copy_(noise(rows.shape))
+    for name, value in signature.adapters.items():
+        tensors[name] = slots = zeros(value)
+        slots[0].copy_(0.02 * noise(slots.shape[1:]))
     return tensors

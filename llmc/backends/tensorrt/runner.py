@@ -1,7 +1,10 @@
 """Runs one TensorRT engine on the executor's tensors, stream and scratch memory."""
 
 import hashlib
+import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,38 +18,52 @@ from llmc.plugins_trt.pointers import on_stream, tensor_at
 Tensors = Mapping[str, torch.Tensor]
 
 
-class EngineRunner:
-    """A CUDA graph holds on to the state of the context it captured, and a change of shape rewrites that state.
+@dataclass
+class _Context:
+    """An execution context, and what it was last given."""
 
-    So a context that was captured keeps its shapes for good, and steps of any other size share one per profile.
+    context: Any
+    shapes: object = None
+    scratch: int = 0
+
+
+class EngineRunner:
+    """A CUDA graph holds on to the state of the context that it captured, which any other use would rewrite.
+
+    So each graph keeps a context to itself, and steps that are not captured share one for each profile.
     """
 
     def __init__(self, library: Library, path: Path) -> None:
-        self._library, self._name, data = library, path.name, path.read_bytes()
+        self._library, self._name = library, path.name
+        data = path.read_bytes()
         runtime = library.trt.Runtime(library.logger)
         self._engine = library.check(runtime.deserialize_cuda_engine(data), f"load {path}")
         self.scratch_bytes: int = self._engine.device_memory_size_v2
-        self._captured: dict[object, Any] = {}  # by input shapes
-        self._shared: dict[int, Any] = {}  # by profile
-        self._held: dict[Any, object] = {}  # for each context, the shapes and scratch memory that it was last given
+        self._shared: dict[int, _Context] = {}  # by profile
+        self._captured: list[_Context] = []
+        self._capture_is_open = False  # whether the last run was captured: layers call one engine in turn
         self._listener = _listener(library.trt)
-        if library.rtx:  # it compiles its kernels when a context is made, unless this cache has them
-            self._kernels_file = f"kernels-{hashlib.sha256(data).hexdigest()[:32]}"
-            configs = [self._engine.create_runtime_config() for _ in range(2)]
-            self._kernels, self._configs = configs[0].create_runtime_cache(), configs
-            if stored := recall("tensorrt", self._kernels_file):
+        if library.rtx:  # it compiles kernels at run time, unless this cache has them
+            self._configs = [self._engine.create_runtime_config() for _ in range(2)]
+            self._kernels = self._configs[0].create_runtime_cache()
+            name = f"kernels-{hashlib.sha256(data).hexdigest()[:32]}"
+            if stored := recall("tensorrt", name):
                 self._kernels.deserialize(stored)
+            self._keep_kernels = partial(_keep_kernels, name, self._kernels)
+            weakref.finalize(self, self._keep_kernels)  # with those compiled in the background
 
     def run(self, inputs: Tensors, outputs: Tensors, taps: Tensors, scratch: torch.Tensor) -> None:
         check, stream = self._library.check, torch.cuda.current_stream().cuda_stream
         shapes = tuple(tuple(tensor.shape) for tensor in inputs.values())
-        context = self._context(shapes, profile_for(inputs), stream)
-        if self._held.get(context) != (shapes, scratch.data_ptr()):
+        held = self._context(profile_for(inputs), stream)
+        context = held.context
+        if (held.shapes, held.scratch) != (shapes, scratch.data_ptr()):
+            assert not self._capture_is_open, "a step must run once before it is captured"
             for name, shape in zip(inputs, shapes, strict=True):
                 if -1 in tuple(self._engine.get_tensor_shape(name)):
                     check(context.set_input_shape(name, shape), f"give {name} the shape {shape}")
             context.set_device_memory(scratch.data_ptr(), len(scratch))
-            self._held[context] = shapes, scratch.data_ptr()
+            held.shapes, held.scratch = shapes, scratch.data_ptr()
         for name, tensor in (*inputs.items(), *outputs.items()):
             check(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
         self._listener.targets = taps
@@ -55,16 +72,17 @@ class EngineRunner:
             context.set_all_tensors_debug_state(True)
         check(context.execute_async_v3(stream), f"run {self._name}")
 
-    def _context(self, shapes: object, profile: int, stream: int) -> Any:
-        """The executor runs a step once before it captures it, so no context is made under capture."""
-        if shapes not in self._captured and torch.cuda.is_current_stream_capturing():
-            self._captured[shapes] = self._shared.pop(profile)
-        if shapes in self._captured:
-            return self._captured[shapes]
+    def _context(self, profile: int, stream: int) -> _Context:
+        """A capture takes over the context of the run before it, so none is made under capture."""
+        was_open, self._capture_is_open = self._capture_is_open, torch.cuda.is_current_stream_capturing()
+        if self._capture_is_open:
+            if not was_open:
+                self._captured.append(self._shared.pop(profile))
+            return self._captured[-1]
         if profile not in self._shared:
             context = self._library.check(self._new_context(profile), f"start {self._name}")
             self._library.check(context.set_optimization_profile_async(profile, stream), "select a profile")
-            self._shared[profile] = context
+            self._shared[profile] = _Context(context)
         return self._shared[profile]
 
     def _new_context(self, profile: int) -> Any:
@@ -72,14 +90,19 @@ class EngineRunner:
         no_memory = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not self._library.rtx:
             return self._engine.create_execution_context(no_memory)
-        # Decode is captured, so its kernels are specialised at once. A prefill may have any length, and must not wait.
+        # A prefill may have any length, and must not wait for its kernels. Decode steps are all captured at
+        # load, and a graph would keep the fallback kernels for good.
         strategies, config = trt.DynamicShapesKernelSpecializationStrategy, self._configs[profile]
-        config.dynamic_shapes_kernel_specialization_strategy = strategies.NONE if profile else strategies.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = strategies.LAZY if profile else strategies.EAGER
         config.set_execution_context_allocation_strategy(no_memory)
         config.set_runtime_cache(self._kernels)
         context = self._engine.create_execution_context(config)
-        remember("tensorrt", self._kernels_file, self._kernels.serialize() or b"")
+        self._keep_kernels()
         return context
+
+
+def _keep_kernels(name: str, kernels: Any) -> None:
+    remember("tensorrt", name, kernels.serialize() or b"")
 
 
 def _listener(trt: Any) -> Any:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import onnx_ir as ir
 
-from llmc.format.graph import DOMAIN, expose_taps, replace
-from llmc.format.graph_files import as_model
+from llmc.format.graph import DOMAIN, replace
 from llmc.ops import Op, Spec
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Engine(Op):
+class EngineCall(Op, stored_as="Engine"):
     binding: Binding
     runner: Runner
 
@@ -84,32 +83,27 @@ class Contiguous(Op):
 def put_engine(binding: Binding, inputs: Sequence[Any], outputs: Sequence[ir.Value], before: ir.Node) -> ir.Node:
     """Add an Engine node that takes over `outputs`."""
     made = [ir.val(None, value.dtype, value.shape) for value in outputs]
-    node = ir.node("Engine", inputs, {"binding": json.dumps(vars(binding))}, domain=DOMAIN, outputs=made)
+    attributes = {"binding": json.dumps(vars(binding))}
+    node = ir.node(EngineCall.op_type, inputs, attributes, domain=DOMAIN, outputs=made)
     before.prepend(node)
     replace(outputs, made)
     return node
 
 
-def save_steps(graph: ir.Graph, folder: Path, sign_bits: dict[str, int]) -> None:
-    """`sign_bits` holds, for each weight that engines read as signed codes, what to XOR its bytes with."""
-    graph.metadata_props["sign_bits"] = json.dumps(sign_bits)
-    ir.save(as_model(graph), folder / STEPS_FILE)
-
-
 def sign_bits(graph: ir.Graph) -> dict[str, int]:
-    bits: dict[str, int] = json.loads(graph.metadata_props["sign_bits"])
+    """What to XOR integer weights with, for engines of format 1: those read them as signed codes."""
+    bits: dict[str, int] = json.loads(graph.metadata_props.get("sign_bits", "{}"))
     return bits
 
 
 def load_steps(folder: Path, runner: Callable[[str], Runner], taps: bool) -> ir.Graph:
-    """`runner` loads an engine by its stem."""
+    """`runner` loads an engine by its stem. With `taps`, nodes also put out their engines' debug tensors."""
     graph = ir.load(folder / STEPS_FILE).graph
-    for node in [node for node in graph if node.op_type == "Engine"]:
+    for node in [node for node in graph if node.op_type == EngineCall.op_type]:
         binding = Binding(**json.loads(node.attributes["binding"].as_string()))
         if binding.taps and not taps:  # an output would be given memory
-            full, node = node, put_engine(binding, node.inputs, node.outputs[: len(binding.outputs)], node)
-            graph.remove(full, safe=True)
-        node.meta["op"] = Engine(binding, runner(binding.engine))
-    if taps:
-        expose_taps(graph)
+            with_taps = node
+            node = put_engine(binding, node.inputs, node.outputs[: len(binding.outputs)], node)
+            graph.remove(with_taps, safe=True)
+        node.meta["op"] = EngineCall(binding, runner(binding.engine))
     return graph

@@ -53,6 +53,14 @@ def test_each_architecture_builds(tiny, rtx, name):
     assert backend["gpus"].startswith("sm_80, sm_86, sm_89, sm_120")
 
 
+@pytest.mark.parametrize(("name", "left"), [("bert", set()), ("modernbert", set()), ("granite-moe", {"Experts"})])
+def test_encoders_and_experts_build(tiny, rtx, name, left):
+    folder = rtx(tiny(name), "bfloat16", gpu_arch="sm_89")
+    assert_real_engines(folder)
+    computing = {"Linear", "Norm", "AddNorm", "Activation", "Scale", "Experts"}
+    assert computing.intersection(op_types(folder / STEPS_FILE)) == left
+
+
 def test_layers_share_an_engine_that_holds_no_weights(rtx, tmp_path):
     folder = rtx(write_checkpoint(tmp_path, CONFIGS["llama"] | {"num_hidden_layers": 8}), gpu_arch="sm_89")
     assert read_manifest(folder).backend["gpus"] == "sm_89"
@@ -72,23 +80,24 @@ def test_with_plugins_all_layers_are_one_piece(tiny, built, tmp_path):
     onnx.checker.check_model(folder / "piece-0.onnx")
 
 
-@pytest.mark.parametrize(("quantize", "kind"), [("int4", "INT4"), ("int8", "INT8"), ("fp8", "FLOAT8E4M3FN")])
-def test_weights_stay_quantised(tiny, rtx, quantize, kind):
-    folder = rtx(tiny("llama"), "bfloat16", quantize=quantize, adapter_slots=2)
+def test_fp8_weights_stay_quantised(tiny, rtx):
+    folder = rtx(tiny("llama"), "bfloat16", quantize="fp8", adapter_slots=2)
     assert_real_engines(folder)
     graph = onnx.load(folder / "piece-1.onnx").graph
     matrices = [x.type.tensor_type.elem_type for x in graph.input if re.search(r"proj.*\.weight$", x.name)]
-    assert matrices == [getattr(onnx.TensorProto, kind)] * 4
-    assert op_types(folder / "piece-1.onnx").count("QuantizeLinear") == 4 * (quantize == "fp8")
+    assert matrices == [onnx.TensorProto.FLOAT8E4M3FN] * 4
+    assert op_types(folder / "piece-1.onnx").count("QuantizeLinear") == 4
     assert op_types(folder / STEPS_FILE).count("Lora") == 1  # the embedding's
-    assert ("sm_86" in read_manifest(folder).backend["gpus"]) == (quantize != "fp8")
+    assert "sm_86" not in read_manifest(folder).backend["gpus"]
 
 
-def test_fp8_before_sm_89_stays_with_the_kernels(tiny, only_rtx, tmp_path):
-    with pytest.warns(LlmcWarning, match="no FP8 on sm_86"):
-        folder = llmc.build(tiny("llama"), tmp_path / "engine", "tensorrt", quantize="fp8", gpu_arch="sm_86")
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+def test_products_that_tensorrt_would_widen_stay_with_the_kernels(tiny, only_rtx, tmp_path, quantize):
+    with pytest.warns(LlmcWarning, match=f"On sm_86 TensorRT has no fast form for .* {quantize} products"):
+        folder = llmc.build(tiny("llama"), tmp_path / "engine", "tensorrt", quantize=quantize, gpu_arch="sm_86")
     assert_real_engines(folder)
     assert op_types(folder / STEPS_FILE).count("Linear") >= 8
+    assert not any("DequantizeLinear" in op_types(piece) for piece in folder.glob("piece-*.onnx"))
 
 
 def test_each_rank_has_engines_between_its_collectives(tiny, rtx):
@@ -176,6 +185,15 @@ def test_a_mismatch_names_both_sides_and_the_command(tiny, rtx, only_rtx, built_
     assert library.matching_library(folder, manifest, 89) is RTX
     with pytest.raises(llmc.LlmcError, match=message):
         library.matching_library(folder, replace(manifest, backend=manifest.backend | built_with), gpu)
+
+
+@pytest.mark.parametrize(("gpu", "target"), [(89, "cuda"), (None, "cpu")])
+def test_a_machine_without_tensorrt_is_not_told_to_overwrite_the_engine(tiny, rtx, monkeypatch, gpu, target):
+    folder = rtx(tiny("decilm"), "bfloat16")
+    monkeypatch.setattr(library, "installed", lambda name: None)
+    with pytest.raises(llmc.LlmcError, match=f"no TensorRT.*pip install tensorrt-rtx==.*--target {target}") as error:
+        library.matching_library(folder, read_manifest(folder), gpu)
+    assert "--force" not in str(error.value)
 
 
 def test_a_step_beyond_the_profiles_is_refused(tiny, built, tmp_path):

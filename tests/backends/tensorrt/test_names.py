@@ -76,10 +76,10 @@ def test_every_runtime_name_exists_in_tensorrt(path):
     assert used and missing <= {"DynamicShapesKernelSpecializationStrategy"}  # which is read for TensorRT-RTX alone
 
 
-def test_the_adapter_spells_its_methods_as_tensorrt_does():
-    from llmc.plugins_trt.plugin import Adapter
+def test_the_plugin_spells_its_methods_as_tensorrt_does():
+    from llmc.plugins_trt.plugin import OpPlugin
 
     interfaces = (tensorrt.IPluginV3, tensorrt.IPluginV3OneBuild, tensorrt.IPluginV3OneRuntime)
     theirs = {name for interface in interfaces for name, member in vars(interface).items() if callable(member)}
-    ours = {name for name in vars(Adapter) if not name.startswith("_")}
+    ours = {name for name in vars(OpPlugin) if not name.startswith("_")}
     assert ours == {name for name in theirs if not name.startswith("_")} - {"destroy", "get_valid_tactics"}

@@ -19,6 +19,7 @@ def run(request, monkeypatch, tmp_path):
 
     def new_context(how):
         context = mock.Mock(trt.IExecutionContext)
+        context.strategy = getattr(how, "dynamic_shapes_kernel_specialization_strategy", None)
         context.execute_async_v3.side_effect = lambda stream: used.append(context) or True
         return context
 
@@ -43,16 +44,23 @@ def run(request, monkeypatch, tmp_path):
     return step
 
 
-def test_a_captured_context_keeps_its_shape(run):
-    captured = run(4)
-    assert run(4, capturing=True) is run(4, capturing=True) is captured
-    assert run(5) is run(6) is not captured
-    assert run(4) is captured
-    captured.set_input_shape.assert_called_once_with("x", (4, 8))
+def test_each_graph_keeps_a_context_to_itself(run):
+    first = run(4)
+    assert run(4, capturing=True) is run(4, capturing=True) is first
+    second = run(4)
+    assert run(4, capturing=True) is second is not first
+    assert run(4) is run(6) not in (first, second)
+    for captured in (first, second):
+        captured.set_input_shape.assert_called_once_with("x", (4, 8))
 
 
 def test_each_profile_has_its_own_context(run):
     assert [run(rows).set_optimization_profile_async.call_args.args[0] for rows in (256, 257, 1)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("run", ["tensorrt-rtx"], indirect=True)
+def test_rtx_specialises_a_prefill_without_making_it_wait(run):
+    assert [run(rows).strategy.name for rows in (4, 300)] == ["EAGER", "LAZY"]
 
 
 def test_a_refusal_is_raised(run):

@@ -61,6 +61,16 @@ def test_one_piece_with_plugins(built, monkeypatch, tmp_path, name):
 
 
 @pytest.mark.parametrize("plugins", [False, True])
+@pytest.mark.parametrize("name", ["bert", "granite-moe", "gemma3"])
+def test_encoders_experts_and_window_groups(tiny, built, monkeypatch, unproven, tmp_path, name, plugins):
+    stand_in(monkeypatch, prove=name == "gemma3" and plugins)
+    folder = recut(built(tiny(name), "cuda"), tmp_path / "engine", plugins)
+    expected = reference.forward(reference.reference_model(tiny(name)), PROMPT).hidden_states[-1][0]
+    with llmc.load(folder, max_batch_size=32) as engine:
+        np.testing.assert_allclose(engine.hidden(PROMPT), expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("plugins", [False, True])
 def test_adapters_in_slots(tiny, built, monkeypatch, tmp_path, plugins):
     adapter = write_adapter(tmp_path / "adapter", tiny("llama"))
     merged = write_merged(tmp_path / "merged", tiny("llama"), adapter)
