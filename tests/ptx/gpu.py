@@ -10,11 +10,12 @@ import threading
 import time
 import weakref
 from contextlib import contextmanager, nullcontext
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from types import SimpleNamespace
 
 import torch
 import triton
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
@@ -42,6 +43,8 @@ def _capturing():
 
 def _queue(work):
     if _capturing():
+        if _current_stream().cuda_stream != _thread.captured_stream:
+            raise _fault("during a capture, work goes to another stream")
         _thread.recording.append(work)
     else:
         work()
@@ -55,7 +58,9 @@ def _synchronize(*_):
 
 def _span(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return Span(tensor.data_ptr(), (last + 1) * tensor.element_size() if tensor.numel() else 0)
+    size = (last + 1) * tensor.element_size() if tensor.numel() else 0
+    scrap = size // len(tensor) if tensor.ndim == 5 else 0  # a paged cache, whose block 0 takes the writes of padding
+    return Span(tensor.data_ptr(), size, scrap)
 
 
 # Triton's driver
@@ -179,7 +184,7 @@ def _queue_library_call(call, out):
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function.is_view:
+        if function.is_view or function.overloadpacket is torch.ops.aten.set_ or args == ([0],):  # no memory moves
             return function(*args, **kwargs)
         if not function._schema.is_mutable:
             raise _fault(f"{function} allocates, or waits for the GPU, during a capture")
@@ -193,6 +198,7 @@ class CUDAGraph:
         if _current_stream() is _DEFAULT_STREAM:
             raise _fault("a capture on the default stream")
         self._work = _thread.recording = []
+        _thread.captured_stream = _current_stream().cuda_stream
         self._recorder = _Recorder().__enter__()
 
     def capture_end(self):
@@ -208,6 +214,16 @@ class CUDAGraph:
 
     def reset(self):
         del self._work
+
+
+@contextmanager
+def _graph(graph, pool=None, stream=None, **options):
+    with _on_stream(stream or Stream()):
+        graph.capture_begin(pool, **options)
+        try:
+            yield
+        finally:
+            graph.capture_end()
 
 
 def _scaled_mm(a, b, scale_a, scale_b, bias=None, *, out_dtype, use_fast_accum=False, out):
@@ -251,6 +267,11 @@ def _moving_on_host(move):
     return wrapped
 
 
+def _borrowing_on_host(borrow):
+    """Such a storage owns nothing, so a graph may outlive it."""
+    return cache(lambda pointer, device, size: borrow(pointer, torch.device("cpu"), size))
+
+
 def _install_torch(capability):
     major, minor = divmod(capability, 10)
     multiprocessors, shared_bytes = GPUS[capability]
@@ -281,12 +302,15 @@ def _install_torch(capability):
         current_stream=_current_stream,
         default_stream=lambda device=None: _DEFAULT_STREAM,
         CUDAGraph=CUDAGraph,
+        graph=_graph,
         graph_pool_handle=object,
         is_current_stream_capturing=_capturing,
     )
     torch._scaled_mm = _scaled_mm
+    _device_constructors()  # `with torch.device("meta")` must go on knowing the real ones, which this caches
     for name in ("empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"):
         setattr(torch, name, _making_on_host(getattr(torch, name)))
+    torch._C._construct_storage_from_data_pointer = _borrowing_on_host(torch._C._construct_storage_from_data_pointer)
     torch.Tensor.to = _moving_on_host(torch.Tensor.to)
     torch.Tensor.cuda = lambda tensor: tensor.to("cuda")
     torch.Tensor.cpu = lambda tensor: tensor.to("cpu")

@@ -36,6 +36,7 @@ class Span(NamedTuple):
 
     start: int
     size: int
+    scrap: int = 0  # programs may race to write this many bytes at its start
 
 
 class _Launch(ctypes.Structure):
@@ -71,7 +72,7 @@ def machine():
 def note_other_work(written=Span(0, 0)):  # noqa: B008
     """Something other than a Triton kernel ran last, so no earlier kernel is still running."""
     with _ONE_AT_A_TIME:
-        machine().foreign_write(*written)
+        machine().foreign_write(written.start, written.size)
 
 
 def _words(values):

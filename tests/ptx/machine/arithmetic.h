@@ -75,10 +75,12 @@ template <bool high, bool takes_carry, bool gives_carry> void multiply_add_with_
 
 template <class T, int parts> void unpack(Warp& warp) {
   constexpr int bits = 8 * sizeof(T) / parts;
-  EACH_ACTIVE_LANE {
-    u64 whole = read<T>(warp.operand(parts), lane);
-    for (int part = 0; part < parts; part++) warp.at(part, lane) = whole >> part * bits;
+  Row rows[parts];
+  const Row* whole = warp.operand(parts);
+  for (int part = 0; part < parts; part++) {
+    EACH_LANE rows[part].lanes[lane] = read<T>(whole, lane) >> part * bits;
   }
+  for (int part = 0; part < parts; part++) warp.set(warp.operand(part), rows[part]);
 }
 
 inline void define_bit_fields() {

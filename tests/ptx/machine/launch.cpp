@@ -85,7 +85,7 @@ struct Launch {  // as in kernel.py
   u32 grid[3], warps, shared_bytes, dependent, rows, constant_count, argument_count;
   const u64 (*constants)[2];  // a row, and what it holds
   const u8* parameters;
-  const Span* arguments;
+  const Argument* arguments;
 };
 
 static void run_grid(const Launch& launch) {

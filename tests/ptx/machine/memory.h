@@ -7,7 +7,11 @@ struct Span {
   bool overlaps(const Span& other) const { return start < other.start + other.size && other.start < start + size; }
 };
 
-enum Use : u8 { READ, WRITE, IDLE_WRITE, ATOMIC };  // an idle write stores what is already there
+struct Argument : Span {
+  u64 scrap;  // so many bytes at its start take writes that nothing relies on
+};
+
+enum Use : u8 { READ, WRITE, IDLE_WRITE, ATOMIC };  // an idle write stores scrap, or what is already there
 
 // A kernel sees its argument number n at (n + 1) << 40, so a pointer that strays onto a neighbour is still caught.
 // Programs run one after another. Their accesses are logged, and searched for races when the launch ends.
@@ -21,7 +25,7 @@ class GlobalMemory {
   using Log = std::vector<Access>;
   static constexpr u64 LONGEST = 512;  // neighbouring accesses are joined up to this size
 
-  std::vector<Span> arguments;
+  std::vector<Argument> arguments;
   std::vector<Log> logs;     // by argument
   std::vector<u32> atomics;  // by program
   bool overlapped;           // launched as a programmatic dependent
@@ -60,7 +64,7 @@ class GlobalMemory {
  public:
   bool someone_waited, triggered_early;
 
-  void begin_launch(std::vector<Span> given, bool dependent) {
+  void begin_launch(std::vector<Argument> given, bool dependent) {
     arguments = given, overlapped = dependent;
     someone_waited = triggered_early = false;
     logs.resize(arguments.size());
@@ -71,17 +75,18 @@ class GlobalMemory {
   void begin_program() { atomics.push_back(0); }
 
   // `value` is what is about to be stored.
-  [[gnu::always_inline]] u8* reach(const Warp& warp, u64 address, u32 size, Use use, const void* value = nullptr) {
+  [[gnu::always_inline]] u8* reach(const Warp& warp, u64 address, u32 size, u32 alignment, Use use,
+                                   const void* value = nullptr) {
     u64 argument = (address >> 40) - 1;
     if (argument >= arguments.size()) [[unlikely]] throw Fault{"access through a pointer that is no argument's"};
-    const Span& span = arguments[argument];
+    const Argument& span = arguments[argument];
     // Offset 2^39 is the argument's start, rounded down so as to keep its alignment.
     u64 start = (span.start & ~u64(1023)) + (address & ((u64(1) << 40) - 1)) - (u64(1) << 39);
     if (start < span.start || start + size > span.start + span.size) [[unlikely]] out_of_bounds(argument, start, use);
-    if (start & (size - 1)) [[unlikely]] throw Fault{"misaligned access to global memory"};
+    if (start & (alignment - 1)) [[unlikely]] throw Fault{"misaligned access to global memory"};
     bool early = overlapped && !warp.waited;
     if (early && use != READ) [[unlikely]] throw Fault{"write before gdc_wait"};
-    if (use == WRITE && !memcmp((u8*)start, value, size)) use = IDLE_WRITE;
+    if (use == WRITE && (start < span.start + span.scrap || !memcmp((u8*)start, value, size))) use = IDLE_WRITE;
 
     Log& log = logs[argument];
     Access access{{start, size}, u32(atomics.size() - 1), atomics.back(), warp.now->line, use, early};
@@ -102,7 +107,8 @@ class GlobalMemory {
   [[noreturn, gnu::noinline]] void out_of_bounds(u64 argument, u64 start, Use use) const {
     using std::to_string;
     const Span& span = arguments[argument];
-    string place = "byte " + to_string(int64_t(start - span.start)) + " of " + to_string(span.size);
+    int64_t byte = start - span.start;
+    string place = "byte " + to_string(byte < 0 ? byte : std::max<int64_t>(byte, span.size)) + " of " + to_string(span.size);
     throw Fault{(use == READ ? "read" : "write") + (" out of bounds: " + place) + " in #" + to_string(argument)};
   }
 

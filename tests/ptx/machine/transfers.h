@@ -15,20 +15,41 @@ inline u8* in_local(const Warp& warp, int lane, u64 at, u32 size) {
   return &local[(warp.index * 32 + lane) * LOCAL_BYTES + at];
 }
 
+// Lanes that read neighbouring addresses are checked as one.
+template <int size> void gather_global(const Warp& warp, int place, u8* into) {
+  u64 at[32];
+  EACH_LANE at[lane] = address<GLOBAL>(warp, place, lane);
+  Lanes follows = 0;
+  EACH_LANE follows |= u32(at[lane] == at[lane ? lane - 1 : 0] + size) << lane;
+  follows &= warp.active & warp.active << 1;
+  for (Lanes firsts = warp.active & ~follows; firsts; firsts &= firsts - 1) {
+    int first = std::countr_zero(firsts), count = 1 + std::countr_one(u64(follows) >> (first + 1));
+    const u8* from = global.reach(warp, at[first], count * size, size, READ);
+    if (count == 1) memcpy(into + first * size, from, size);
+    else memcpy(into + first * size, from, count * size);
+  }
+}
+
 template <Space space, class T, int count> void load(Warp& warp) {
-  Row* to[count];
-  for (int place = 0; place < count; place++) to[place] = warp.operand(place);
-  EACH_ACTIVE_LANE {
-    T values[count];
-    u64 at = address<space>(warp, count, lane);
-    if (space == GLOBAL) memcpy(values, global.reach(warp, at, sizeof values, READ), sizeof values);
-    if (space == SHARED) shared.load<sizeof values>(warp, at, values);
-    if (space == LOCAL) memcpy(values, in_local(warp, lane, at, sizeof values), sizeof values);
-    if (space == PARAM) memcpy(values, parameters + at, sizeof values);
-    for (int place = 0; place < count; place++) {
-      if (warp.now->wide) write<u64>(to[place], lane, values[place]);
-      else write<u32>(to[place], lane, values[place]);
+  T values[32][count] = {};
+  constexpr int size = sizeof values[0];
+  if constexpr (space == GLOBAL) {
+    gather_global<size>(warp, count, (u8*)values);
+  } else {
+    EACH_ACTIVE_LANE {
+      u64 at = address<space>(warp, count, lane);
+      if (space == SHARED) shared.load<size>(warp, at, values[lane]);
+      else memcpy(values[lane], space == LOCAL ? in_local(warp, lane, at, size) : parameters + at, size);
     }
+  }
+  Row rows[count][2];
+  EACH_LANE {
+#pragma GCC unroll 4
+    for (int place = 0; place < count; place++) write<u64>(rows[place], lane, values[lane][place]);
+  }
+  for (int place = 0; place < count; place++) {
+    warp.set(warp.operand(place), rows[place][0]);
+    if (warp.now->wide) warp.set(warp.operand(place) + 1, rows[place][1]);
   }
 }
 
@@ -37,9 +58,10 @@ template <Space space, class T, int count> void store(Warp& warp) {
     T values[count];
     for (int place = 0; place < count; place++) values[place] = read<T>(warp.operand(1 + place), lane);
     u64 at = address<space>(warp, 0, lane);
-    if (space == GLOBAL) memcpy(global.reach(warp, at, sizeof values, WRITE, values), values, sizeof values);
-    if (space == SHARED) shared.store<sizeof values>(warp, at, values);
-    if (space == LOCAL) memcpy(in_local(warp, lane, at, sizeof values), values, sizeof values);
+    constexpr int size = sizeof values;
+    if (space == GLOBAL) memcpy(global.reach(warp, at, size, size, WRITE, values), values, size);
+    if (space == SHARED) shared.store<size>(warp, at, values);
+    if (space == LOCAL) memcpy(in_local(warp, lane, at, size), values, size);
   }
 }
 
@@ -68,7 +90,7 @@ template <class T> void define_access(std::initializer_list<string> types) {
 template <class T, class F> void define_atomic(const string& name, F) {
   define("atom.global." + name, 3, [](Warp& warp) {
     EACH_ACTIVE_LANE {
-      u32& cell = *(u32*)global.reach(warp, address<GLOBAL>(warp, 1, lane), 4, ATOMIC);
+      u32& cell = *(u32*)global.reach(warp, address<GLOBAL>(warp, 1, lane), 4, 4, ATOMIC);
       warp.at(0, lane) = std::exchange(cell, compute<F, T, T, T>(cell, warp.at(2, lane)));
     }
   });
@@ -88,7 +110,7 @@ inline void start_copy(Warp& warp) {
     store_copy(warp, copy);
     memset(copy.data, 0, 16);
     if (u32 taken = warp.at(3, lane)) {
-      memcpy(copy.data, global.reach(warp, address<GLOBAL>(warp, 1, lane, 1), copy.size, READ), taken);
+      memcpy(copy.data, global.reach(warp, address<GLOBAL>(warp, 1, lane, 1), copy.size, copy.size, READ), taken);
     }
     warp.uncommitted.push_back(copy);
   }
@@ -103,13 +125,14 @@ inline void await_copies(Warp& warp) {
 // F gives the lane to read, from this lane, operand b, the bits that name its segment, and the limiting lane.
 template <class F> void define_shuffle(const string& mode, F) {
   auto run = [](Warp& warp) {
-    Row result;
-    const u32 *values = warp.operand(1)->lanes, *b = warp.operand(2)->lanes, *c = warp.operand(3)->lanes;
+    using Vector = u32 __attribute__((vector_size(sizeof(Row))));
+    Row sources;
+    const u32 *b = warp.operand(2)->lanes, *c = warp.operand(3)->lanes;
     EACH_LANE {
       int segment = c[lane] >> 8 & 31, limit = (lane & segment) | (c[lane] & 31 & ~segment);
-      result.lanes[lane] = values[F{}(lane, b[lane] & 31, segment, limit)];
+      sources.lanes[lane] = F{}(lane, b[lane] & 31, segment, limit);
     }
-    *warp.operand(0) = result;
+    *warp.operand(0) = bit_cast<Row>(__builtin_shuffle(bit_cast<Vector>(*warp.operand(1)), bit_cast<Vector>(sources)));
   };
   define("shfl." + mode + ".b32", 5, run, TOGETHER);
 }

@@ -70,9 +70,13 @@ struct Warp {
   Row* operand(int place) const { return registers + now->operands[place]; }
   u32& at(int place, int lane) const { return operand(place)->lanes[lane]; }
 
-  [[gnu::noinline]] void set(Row* to, const Row& from) const {
-    if (active == ALL_LANES) *to = from;
-    else EACH_LANE to->lanes[lane] = active >> lane & 1 ? from.lanes[lane] : to->lanes[lane];
+  void set(Row* to, const Row& from) const {
+    if (active == ALL_LANES) [[likely]] *to = from;
+    else blend(*to, from, active);
+  }
+
+  [[gnu::noinline]] static void blend(Row& __restrict to, const Row& from, Lanes lanes) {
+    EACH_LANE to.lanes[lane] ^= (to.lanes[lane] ^ from.lanes[lane]) & -(lanes >> lane & 1);
   }
 };
 
