@@ -2,7 +2,9 @@
 
     python -m benchmarks.gpu [PART...]
 
-It needs 80 GB of GPU memory and 50 GB of disk. The results are written again after each part.
+It needs 80 GB of GPU memory and 50 GB of disk. Each figure is printed as it is measured, and the
+files are written again after each part, or when it is interrupted.
+With no part named it runs all but `headline`, which repeats their main figures in a few minutes, without peers.
 """
 
 import argparse
@@ -16,7 +18,14 @@ import torch
 import llmc
 from benchmarks.gpu_engines import LLAMA_8B, Benchmark, greedy
 from benchmarks.gpu_kernels import measure_attention
+from benchmarks.gpu_speculation import measure_speculation
 from llmc.ops.device import INTERPRETED
+
+_GAINS = {"int4": 2.2, "int8": 1.6, "fp8": 1.6}
+
+
+def _quantised_goal(format: str, plain_rate: float) -> str:
+    return f"{_GAINS[format] * plain_rate:.0f} tokens/s, which is {_GAINS[format]} times the unquantised rate"
 
 
 def kernels(bench: Benchmark) -> None:
@@ -45,11 +54,16 @@ def quantised(bench: Benchmark) -> None:
         folder = bench.build(checkpoint)
         prefill = partial(bench.input_rate, folder, partial(greedy, tokens=1))
         plain_decode, plain_prefill = bench.decode(LLAMA_8B, folder, {1: "95%"})[1], prefill()
-        for format, gain in {"int4": 2.2, "int8": 1.6, "fp8": 1.6}.items():
-            goal = f"{gain * plain_decode:.0f} tokens/s, which is {gain} times the unquantised rate"
+        for format in _GAINS:
+            goal = _quantised_goal(format, plain_decode)
             bench.decode(f"{LLAMA_8B} in {format}", bench.build(checkpoint, quantize=format), {1: goal})
         bench.report.add(f"{LLAMA_8B}, fp8 prefill", "llmc", prefill() / plain_prefill, "times unquantised", "goal 1.4")
         bench.saturated(checkpoint, bench.build(checkpoint, quantize="fp8", kv_dtype="fp8"))
+
+
+def speculation(bench: Benchmark) -> None:
+    with bench.checkpoint(LLAMA_8B) as checkpoint:
+        measure_speculation(bench, LLAMA_8B, checkpoint, bench.build(checkpoint))
 
 
 def llama_1b(bench: Benchmark) -> None:
@@ -70,7 +84,22 @@ def families(bench: Benchmark) -> None:
             bench.decode(name, bench.build(checkpoint), {1: goal})
 
 
-PARTS = {part.__name__: part for part in (kernels, llama_8b, llama_1b, quantised, pooling, families)}
+def headline(bench: Benchmark) -> None:
+    """The figures that matter most come first."""
+    with bench.checkpoint(LLAMA_8B) as checkpoint:
+        folder = bench.build(checkpoint)
+        plain = bench.decode(LLAMA_8B, folder, {1: "95%", 64: "80%"}, max_batch_size=64)[1]
+        measure_speculation(bench, LLAMA_8B, checkpoint, folder)
+        for format in ("int4", "fp8"):
+            folder = bench.build(checkpoint, quantize=format)
+            bench.decode(f"{LLAMA_8B} in {format}", folder, {1: _quantised_goal(format, plain)}, max_batch_size=1)
+    kernels(bench)
+    with bench.checkpoint("Llama-3.2-1B") as checkpoint:
+        bench.decode("Llama-3.2-1B", bench.build(checkpoint), {1: "85%"}, max_batch_size=1)
+
+
+_IN_FULL = (kernels, llama_8b, llama_1b, speculation, quantised, pooling, families)
+PARTS = {part.__name__: part for part in (*_IN_FULL, headline)}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -84,9 +113,11 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("torch sees no GPU. With TRITON_INTERPRET=1 the benchmark is rehearsed on miniature models.")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Benchmark(Path(scratch))
-        for name in given.parts or PARTS:
-            PARTS[name](bench)
-            bench.report.write(given.out)
+        for name in given.parts or [part.__name__ for part in _IN_FULL]:
+            try:
+                PARTS[name](bench)
+            finally:
+                bench.report.write(given.out)
 
 
 if __name__ == "__main__":

@@ -35,9 +35,8 @@ class Benchmark:
         self.scratch, self.real = scratch, torch.cuda.is_available()
         self.device, self.dtype = ("cuda", "bfloat16") if self.real else ("cpu", "float32")
         self.runs = 3 if self.real else 1
-        self.report = Report(
-            torch.cuda.get_device_name() if self.real else "No GPU: a rehearsal, whose figures mean nothing"
-        )
+        hardware = torch.cuda.get_device_name() if self.real else "No GPU: a rehearsal, whose figures mean nothing"
+        self.report = Report(hardware)
         self.bandwidth = gpu_bandwidth(0) if self.real else host_bandwidth(1)
         self.product_rate = product_rate(self.size(8192), self.device, getattr(torch, self.dtype))
         self.report.add("Copy", "this machine", self.bandwidth / 1e9, "GB/s")
@@ -76,10 +75,10 @@ class Benchmark:
             _succeed("golden", "check", folder, self.scratch / "golden")
         return folder
 
-    def decode(self, name: str, folder: Path, goals: dict[int, str]) -> dict[int, float]:
+    def decode(self, name: str, folder: Path, goals: dict[int, str], **load: Any) -> dict[int, float]:
         """Tokens a second at each batch size, with 128 tokens in and 128 out."""
         rates, length, manifest = {}, self.size(128), read_manifest(folder)
-        with llmc.load(folder, prefix_caching=False) as engine:
+        with llmc.load(folder, prefix_caching=False, **load) as engine:
             for batch, goal in goals.items():
                 prompts = random_prompts(self.size(batch), length)
                 rates[batch] = rate = decode_rate(partial(greedy, engine), prompts, length, self.runs)
