@@ -14,6 +14,7 @@ from llmc.base.errors import CheckFailed, LlmcError, LlmcWarning, printable
 from llmc.base.version import VERSION
 from llmc.cli.bench import bench
 from llmc.cli.build import build
+from llmc.cli.doctor import doctor
 from llmc.cli.generate import generate
 from llmc.cli.golden import golden
 from llmc.cli.inspect import inspect
@@ -26,7 +27,7 @@ _INTERRUPTED, _BROKEN_PIPE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 @click.group(
-    commands=[build, generate, embed, classify, rerank, golden, serve, triton, inspect, bench],
+    commands=[build, generate, embed, classify, rerank, golden, serve, triton, inspect, bench, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="llmc")
@@ -38,7 +39,7 @@ def command() -> None:
       llmc build HuggingFaceTB/SmolLM2-135M-Instruct -o engine
       llmc generate engine --chat "What is a compiler?"
 
-    The exit status is 0 for success, 1 for a failed golden check and 2 for bad input.
+    The exit status is 0 for success, 1 for a failed check and 2 for bad input.
     """
 
 
