@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from llmc.base.errors import LlmcError
-from llmc.convert.tables import equal, is_tied, table_names
+from llmc.convert.tables import equal, is_tied, table_names, with_table
 from llmc.graphs.config import Config
 from llmc.graphs.models import Architecture, find_architecture
 from llmc.lora.adapter import Adapter, finite, short, table_checksums
@@ -21,7 +21,9 @@ from llmc.weights.recipes import DTYPES, Weight
 def apply_replacements(
     adapter: Adapter, config: Config, tensors: dict[str, Weight]
 ) -> tuple[Config, dict[str, Weight]]:
-    architecture, known = find_architecture(config), {short(name): name for name in tensors}
+    architecture = find_architecture(config)
+    tensors = with_table(architecture, tensors)
+    known = {short(name): name for name in tensors}
     saved = {
         known.get(name, name): _checked(name, weight)
         for name, weight in adapter.saved.items()
@@ -55,6 +57,7 @@ def apply_replacements(
 def note_base(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight], folders: list[Path]) -> None:
     """Let slots tell whether an adapter's tables and side files are still those of the base model."""
     architecture = find_architecture(config)
+    tensors = with_table(architecture, tensors)
     table, head = table_names(architecture, tensors)
     sums = {short(name): table_checksums(tensors[name]) for name in (table, head) if name in tensors}
     if table in tensors and is_tied(architecture, tensors):

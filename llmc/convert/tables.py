@@ -17,6 +17,14 @@ def table_names(architecture: Architecture, tensors: dict[str, Weight]) -> tuple
     return next((name for name in places if name in tensors), places[0]), f"{family.language_head}.weight"
 
 
+def with_table(architecture: Architecture, tensors: dict[str, Weight]) -> dict[str, Weight]:
+    """A tied model may store its one table as the head. Adapters know it under both names."""
+    table, head = table_names(architecture, tensors)
+    if table not in tensors and head in tensors and architecture.config.flag("tie_word_embeddings"):
+        return tensors | {table: tensors[head]}
+    return tensors
+
+
 def is_tied(architecture: Architecture, tensors: dict[str, Weight]) -> bool:
     """Whatever the config says, transformers leaves a stored head that differs from the table untied."""
     table, head = table_names(architecture, tensors)

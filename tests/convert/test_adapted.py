@@ -14,7 +14,7 @@ import llmc
 from llmc.base.errors import LlmcWarning
 from tests.support import reference
 from tests.support.adapters import write_adapter
-from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
+from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.oracles import TOLERANCE
 from tests.support.tokenizers import write_tokenizer
 
@@ -80,6 +80,18 @@ def test_merged_and_in_a_slot(case, tiny, built, tmp_path):
         engine.load_adapter("tuned", tmp_path)
         close(engine.logits(PROMPT, adapter="tuned"), expected)
         assert np.abs(engine.logits(PROMPT) - expected).max() > 100 * TOLERANCE
+
+
+def test_a_tied_table_that_is_stored_as_the_head_takes_an_adapter(built, tmp_path):
+    tensors = random_tensors(CONFIGS["llama-tied"])
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    base = write_checkpoint(tmp_path / "base", CONFIGS["llama-tied"], tensors)
+    model = trained(tmp_path, lambda: reference.reference_model(base), target_modules=["embed_tokens"])
+    with merged(base, tmp_path) as engine:
+        close(engine.logits(PROMPT), reference.logits(model, PROMPT))
+    with llmc.load(built(base, adapter_slots=1)) as engine:
+        engine.load_adapter("tuned", tmp_path)
+        close(engine.logits(PROMPT, adapter="tuned"), reference.logits(model, PROMPT))
 
 
 WHOLE_TENSORS = {
