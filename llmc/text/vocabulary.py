@@ -175,7 +175,8 @@ def read_tokenizer_json(path: Path) -> tokenizers.Tokenizer:
 
 
 def read_word_pieces(path: Path, unk: str) -> tokenizers.Tokenizer:
-    pieces = {piece: i for i, piece in enumerate(read_text(path).removesuffix("\n").split("\n"))}
+    lines = read_text(path).removesuffix("\n").split("\n")
+    pieces = {line.rstrip(" \t"): i for i, line in enumerate(lines)}
     if unk not in pieces:
         raise LlmcError(f"{path} is not a WordPiece vocabulary: none of its lines is {unk}.")
     return tokenizers.Tokenizer(models.WordPiece(pieces, unk_token=unk))

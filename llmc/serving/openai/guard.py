@@ -43,6 +43,9 @@ class Guard:
                 await self._run(scope, body, receive, noting)
         except ApiError as error:
             await error.response()(scope, receive, noting)
+        except asyncio.CancelledError:  # the server waits no longer, and would log a traceback for each
+            if status == _CLIENT_LEFT:
+                await ApiError(503, "The server is shutting down.").response()(scope, receive, noting)
         finally:
             self._record(getattr(scope.get("route"), "path", "none"), status, time.monotonic() - start)
 

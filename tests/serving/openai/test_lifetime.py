@@ -89,6 +89,16 @@ def test_key_queue_and_sigterm(folders):
         assert server.process.wait(60) == 0
 
 
+def test_request_that_outlasts_the_shutdown_gets_503(folders):
+    limits = "--shutdown-seconds", 1, "--kv-cache-tokens", 16384, "--threads", 1
+    with serving(folders["chat"], "--name", "chat", *limits) as server:
+        with send(server, COMPLETIONS, ENDLESS | {"n": 64}) as connection:
+            wait_for(lambda: server.metric("llmc_requests_running"))
+            server.process.send_signal(signal.SIGTERM)
+            assert connection.recv(12) == b"HTTP/1.1 503"
+        assert server.process.wait(60) == 0
+
+
 @pytest.mark.clients
 def test_mixed_requests_with_disconnects_leave_nothing_held(server):
     chat = {"model": "chat", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 6}
