@@ -1,8 +1,9 @@
-"""Other ways to run a checkpoint. Each function returns a `Generate`."""
+"""Other ways to run a checkpoint. Each function returns a `Generate` or a `Serve`."""
 
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.timing import Generate
+from benchmarks.timing import Generate, Requests, Serve
 
 
 def _model(checkpoint: Path, device: str) -> Any:
@@ -57,28 +58,31 @@ def vllm_generate(checkpoint: Path, fp8: bool = False) -> Generate:
     return generate
 
 
-def genai_generate(checkpoint: Path, precision: str, folder: Path, threads: int) -> Generate:
-    """onnxruntime-genai on CPU. It has no continuous batching there, so a batch is padded to its longest prompt."""
+def genai_serve(checkpoint: Path, precision: str, folder: Path, threads: int) -> Serve:
+    """onnxruntime-genai on CPU, which cannot batch continuously: the requests must be of one size."""
     import onnxruntime_genai as genai
 
-    convert = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-o", folder, "-e", "cpu"]
-    convert += ["-p", precision, "-c", folder / "cache", "--extra_options", "hf_token=false"]
-    subprocess.run(list(map(str, convert)), check=True, capture_output=True)
+    if not (folder / "genai_config.json").exists():
+        convert = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-o", folder]
+        convert += ["-e", "cpu", "-p", precision, "-c", folder / "cache", "--extra_options", "hf_token=false"]
+        subprocess.run(list(map(str, convert)), check=True, capture_output=True)
     config = genai.Config(str(folder))  # by default it takes half of the cores
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
-    model, padding = genai.Model(config), transformers.AutoConfig.from_pretrained(checkpoint).pad_token_id
+    model = genai.Model(config)
 
-    def generate(prompts: list[list[int]], tokens: int) -> object:
-        longest = max(map(len, prompts))
+    def serve(requests: Requests) -> float:
+        start, prompts = time.perf_counter(), np.array([prompt for prompt, _ in requests], np.int32)
+        length = prompts.shape[1] + requests[0][1]
         params = genai.GeneratorParams(model)
-        length = longest + tokens
         params.set_search_options(batch_size=len(prompts), min_length=length, max_length=length, do_sample=False)
         generator = genai.Generator(model, params)
-        generator.append_tokens(np.array([p + [padding] * (longest - len(p)) for p in prompts], np.int32))
+        generator.append_tokens(prompts)
+        generator.generate_next_token()
+        first_token = time.perf_counter() - start
         while not generator.is_done():
             generator.generate_next_token()
         if len(generator.get_sequence(0)) != length:
             raise RuntimeError("onnxruntime-genai stopped early")
-        return generator.get_sequence(0)
+        return first_token
 
-    return generate
+    return serve

@@ -8,7 +8,7 @@ from importlib import metadata
 from itertools import groupby
 from pathlib import Path
 
-_PACKAGES = {"llmc", "onnxruntime", "onnxruntime-genai", "torch", "transformers", "triton", "vllm"}
+_PACKAGES = {"llmc", "onnxruntime", "onnxruntime-genai", "openvino-genai", "torch", "transformers", "triton", "vllm"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ class Report:
         try:
             self.add(work, system, measure(), unit)
         except Exception as error:
-            self.add(work, system, None, unit, f"not measured: {' '.join(repr(error).split())[:120]}")
+            self.add_failure(work, system, error)
+
+    def add_failure(self, work: str, system: str, error: Exception) -> None:
+        self.add(work, system, None, "", f"not measured: {' '.join(repr(error).split())[:120]}")
 
     def write(self, stem: Path) -> None:
         names = {one.name.lower().replace("_", "-"): one.version for one in metadata.distributions() if one.name}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,27 @@ def interleaved(works: Mapping[str, Callable[[], object]], runs: int, warm: bool
     """
     turns = [{name: seconds(work) for name, work in works.items()} for _ in range(runs + (not warm))][-runs:]
     return {name: median(turn[name] for turn in turns) for name in works}
+
+
+class Served(NamedTuple):
+    """In seconds."""
+
+    total: float
+    first_token: float
+    decode: float
+
+
+def served(systems: Mapping[str, Serve], requests: Requests, runs: int) -> dict[str, Served]:
+    """Medians for systems that are warm, taken in turns."""
+
+    def once(serve: Serve) -> Served:
+        start = time.perf_counter()
+        first_token = serve(requests)
+        total = time.perf_counter() - start
+        return Served(total, first_token, total - first_token)
+
+    turns = [{name: once(serve) for name, serve in systems.items()} for _ in range(runs)]
+    return {name: Served(*np.median([turn[name] for turn in turns], axis=0).tolist()) for name in systems}
 
 
 def decode_rate(generate: Generate, prompts: list[list[int]], tokens: int, runs: int = 3) -> float:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import llmc
 from benchmarks import cpu, gpu
 
 
@@ -14,11 +15,19 @@ def figures(stem):
     return {figure["work"] for figure in found if figure["system"] == "llmc" and figure["value"] is not None}
 
 
-def test_cpu(tmp_path, tiny, monkeypatch):
-    monkeypatch.setattr(cpu, "measure_host", lambda report: None)  # seconds of fixed work, which no option shortens
-    sizes = ["--input-tokens", "8", "--output-tokens", "2", "--runs", "1"]
-    cpu.main(["--model", str(tiny("llama")), *sizes, "--out", str(tmp_path / "cpu")])
-    assert {"float32, batch 8", "int4, 32 mixed requests"} <= figures(tmp_path / "cpu")
+def test_cpu(tmp_path, tiny):
+    sizes = ["--input-tokens", "8", "--long-tokens", "40", "--output-tokens", "3", "--runs", "1"]
+    folders = ["--model", str(tiny("llama")), "--cache", str(tmp_path), "--out", str(tmp_path / "cpu")]
+    cpu.main(["small", "mixed", "long", "--peers", "", *sizes, *folders])
+    works = {work.partition(", ")[2] for work in figures(tmp_path / "cpu")}
+    assert {"16 bits, batch 8", "int8, batch 1, decode", "int4, 32 mixed requests", "16 bits, 40 in, prefill"} <= works
+
+
+def test_cpu_times_no_engine_that_fails_its_golden(tmp_path, tiny):
+    folder = tmp_path / tiny("llama").name
+    llmc.build(tiny("qwen2"), folder / "llmc-16-bits", "cpu")
+    with pytest.raises(SystemExit, match="fails its golden"):
+        cpu.main(["small", "--peers", "", "--model", str(tiny("llama")), "--cache", str(tmp_path)])
 
 
 @pytest.mark.skipif(not gpu.INTERPRETED, reason="with a GPU this would be the real benchmark")

@@ -1,6 +1,5 @@
 """The limit of decoding: how fast memory can be read, and how much of it one step reads."""
 
-import os
 import platform
 import time
 from collections.abc import Callable
@@ -8,34 +7,46 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
+from llmc.backends.targets import find_target
+from llmc.base.cores import usable_cores
 from llmc.base.extras import require
+from llmc.format.graph import inputs, width
 from llmc.format.graph_files import load_rank_graphs
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
+from llmc.ops import Embed, Experts, op_of
 
 _BUFFER_BYTES = 256 << 20  # several times any cache of a GPU, and of most processors
 _REPEATS = 10
 
 
 def step_weight_bytes(folder: Path, manifest: Manifest) -> int:
-    """All weights but an embedding table that only lookups read."""
+    """What a step of one token reads: neither a table that only lookups use, nor the experts it passes over."""
     return sum(
-        value.const_value.nbytes
+        int(value.const_value.nbytes * max(_share_read(node) for node in value.consumers()))
         for graph in load_rank_graphs(folder, manifest)
         for value in graph.initializers.values()
-        if value.const_value is not None and any(use.node.op_type != "Embed" for use in value.uses())
+        if value.const_value is not None
     )
+
+
+def _share_read(node: ir.Node) -> float:
+    op = op_of(node)
+    if isinstance(op, Experts):
+        return op.top_k / width(inputs(node)[1])
+    return 0 if isinstance(op, Embed) else 1
 
 
 def memory_bandwidth(manifest: Manifest, options: LoadOptions) -> tuple[str, float]:
     """The device's name, and bytes a second over all of the engine's devices."""
-    if manifest.target != "cpu":
+    if find_target(manifest.target).on_gpu:
         torch = require("torch", "torch", "Measuring a GPU's bandwidth")
         if torch.cuda.is_available():
             bandwidth = gpu_bandwidth(options.gpu_index) * manifest.ranks
             return torch.cuda.get_device_name(options.gpu_index), bandwidth
-    threads = options.threads or os.cpu_count() or 1
+    threads = options.threads or usable_cores()
     return f"{platform.machine()} CPU, {threads} threads", host_bandwidth(threads)
 
 
@@ -54,10 +65,10 @@ def gpu_bandwidth(index: int) -> float:
 
 
 def host_bandwidth(threads: int) -> float:
-    """Of a copy, counted likewise."""
-    source, target = np.ones((2, threads, _BUFFER_BYTES // threads), np.uint8)
+    """Of reading alone, which is all that decoding does."""
+    shares = np.ones((threads, _BUFFER_BYTES // threads), np.uint8)
     with ThreadPoolExecutor(threads) as pool:
-        return 2 * source.nbytes / _best_seconds(lambda: list(pool.map(np.copyto, target, source)))
+        return shares.nbytes / _best_seconds(lambda: list(pool.map(np.max, shares)))
 
 
 def _best_seconds(work: Callable[[], object]) -> float:

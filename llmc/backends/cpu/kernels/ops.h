@@ -145,11 +145,8 @@ typedef struct {
     long shelf_size;
 } Attention;
 
-// Measures the machine: reads `bytes`, or else multiplies for `rounds`.
 typedef struct {
-    const char *memory;
-    long bytes, rounds;
-    float *results; // one for each thread
+    long flops; // for each thread
 } Probe;
 
 typedef struct {

@@ -1,0 +1,111 @@
+"""Opens one checkpoint in llmc and in each peer, at one width of weights. What they build is kept for next time."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import llmc
+from benchmarks.peers import genai_serve
+from benchmarks.peers_llama_cpp import LlamaCpp, gguf
+from benchmarks.peers_openvino import openvino_serve
+from benchmarks.report import Report
+from benchmarks.timing import Requests, Serve
+from llmc.cli import run
+from llmc.convert.checkpoint_files import locate_checkpoint
+
+PEERS = ("llama.cpp", "OpenVINO", "onnxruntime-genai")
+
+
+class Width(NamedTuple):
+    """What each system calls it."""
+
+    quantize: str | None
+    llama_cpp: str
+    openvino: str
+    genai: str | None
+
+
+WIDTHS = {
+    "16 bits": Width(None, "BF16", "F16", "fp32"),  # onnxruntime-genai has no 16-bit product on a CPU
+    "int8": Width("int8", "Q8_0", "Q8_0", None),
+    "int4": Width("int4", "Q4_0", "Q4_0", "int4"),
+}
+
+
+@dataclass(frozen=True)
+class Contest:
+    model: str
+    width: str
+    cache: Path
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.model).name}, {self.width}"
+
+    @property
+    def folder(self) -> Path:
+        return self.cache / Path(self.model).name
+
+    @property
+    def engine(self) -> Path:
+        return self.folder / f"llmc-{self.width.replace(' ', '-')}"
+
+    def check_engine(self) -> None:
+        """Builds it if need be. It is checked in every run, because its kernels come from this llmc."""
+        if not self.engine.exists():
+            llmc.build(self.model, self.engine, "cpu", quantize=WIDTHS[self.width].quantize)
+        golden = self.folder / "reference.golden"
+        with redirect_stdout(sys.stderr):
+            if not golden.exists():
+                run(["golden", "record", self.model, "-o", str(golden)])
+            if run(["golden", "check", str(self.engine), str(golden)]):
+                sys.exit(f"{self.engine} fails its golden, so it is not timed.")
+
+    @contextmanager
+    def systems(self, report: Report, peers: list[str], sequences: int, length: int) -> Iterator[dict[str, Serve]]:
+        """Each has room for `sequences` of `length` tokens, and is warm. A peer that is absent or fails is noted."""
+        with ExitStack() as stack:
+            options = {"threads": self.threads, "kv_cache_tokens": 2 * sequences * length, "prefix_caching": False}
+            engine = stack.enter_context(llmc.load(self.engine, **options))
+            systems: dict[str, Serve] = {"llmc": lambda requests: asyncio.run(_serve(engine, requests))}
+            for peer, opener in self._openers(stack, sequences, length).items():
+                try:
+                    if peer in peers:
+                        systems[peer] = opener()
+                except Exception as error:
+                    report.add_failure(str(self), peer, error)
+            for serve in systems.values():
+                serve([([5] * min(32, length - 4), 4)] * min(2, sequences))
+            yield systems
+
+    def _openers(self, stack: ExitStack, sequences: int, length: int) -> dict[str, Callable[[], Serve]]:
+        width, checkpoint = WIDTHS[self.width], locate_checkpoint(self.model, None)
+        file = partial(gguf, checkpoint, folder=self.folder)
+
+        def llama_cpp() -> Serve:
+            return stack.enter_context(closing(LlamaCpp(file(width.llama_cpp), self.threads, sequences, length)))
+
+        openers = {"llama.cpp": llama_cpp, "OpenVINO": lambda: openvino_serve(file(width.openvino), self.threads)}
+        if width.genai:
+            folder = self.folder / f"genai-{width.genai}"
+            openers["onnxruntime-genai"] = partial(genai_serve, checkpoint, width.genai, folder, self.threads)
+        return openers
+
+
+async def _serve(engine: llmc.Engine, requests: Requests) -> float:
+    """The first request streams, to show when its first token came."""
+    start = time.perf_counter()
+
+    async def streamed(prompt: list[int], count: int) -> float:
+        deltas = engine.astream(prompt, max_tokens=count, ignore_eos=True)
+        return min([time.perf_counter() - start async for _ in deltas])
+
+    others = (engine.agenerate(prompt, max_tokens=count, ignore_eos=True) for prompt, count in requests[1:])
+    first_token, *_ = await asyncio.gather(streamed(*requests[0]), *others)
+    return first_token
