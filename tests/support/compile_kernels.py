@@ -29,6 +29,7 @@ from llmc.graphs.source import ShapesOnly
 from llmc.ops import device
 from tests.support.real_shapes import MODELS
 
+_DRAFTS = (16, 1)  # the most tokens that one sequence verifies
 GPUS = {
     80: device.Device(80, 108, 163 << 10),
     86: device.Device(86, 84, 99 << 10),
@@ -105,6 +106,8 @@ def compile_model(name, capability, candidates):
         use_fp8_products(graph)
     if "generate" in planned.manifest.heads:
         fold_into_products(folded)
+    if candidates and name == "llama-8b":
+        batches = [_DRAFTS, *batches]
     for tokens, sequences in batches:
         outputs = _launch_all(folded if tokens == sequences <= 16 else graph, tokens, sequences, candidates)
     if name == "llama-8b":

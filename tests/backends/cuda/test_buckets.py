@@ -1,11 +1,14 @@
 """Every step finds a captured shape, and not a much larger one."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llmc.backends.cuda.buckets import Shape, by_cost, generating_series
+from llmc.backends.cuda.trials import trial_batches
+from llmc.backends.executor import CacheGroup, Limits
 from llmc.format.batch import empty_batch
 
 SHAPES = by_cost([shape for kind in generating_series(8192, 1024, 1024, drafts=3) for shape in kind])
@@ -46,3 +49,16 @@ def test_rows_out_of_order_do_not_count_as_decoding():
 
 def test_attention_takes_only_decode_shapes_to_decode():
     assert all((shape.tokens == shape.sequences) == (shape.queries == 1) for shape in SHAPES)
+
+
+@pytest.mark.parametrize("context", [40, 131072])
+def test_trial_batches_fit_their_shapes_and_pools(context):
+    manifest = SimpleNamespace(max_seq_len=context, block_size=16)
+    limits = Limits((CacheGroup(500), CacheGroup(2, 64)), 8192, 1024, 1024)
+    for shape in SHAPES:
+        for batch in trial_batches(shape, manifest, limits):
+            new, lengths = np.diff(batch.query_starts), batch.context_lens
+            assert new.sum() <= shape.tokens and len(new) <= shape.sequences
+            assert new.min() > 0 and new.max() <= (shape.queries or shape.tokens)
+            assert (new <= lengths).all() and lengths.max() <= min(context, 16 * batch.block_table.shape[1])
+            assert batch.block_table.max() < 500 and batch.window_block_table.max() < 2 and not len(batch.slots)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from llmc.backends.cuda import bound_steps
 from llmc.backends.cuda.buckets import Shape
 from llmc.backends.cuda.executor import CudaExecutor
 from llmc.backends.cuda.tuning import Tuner
@@ -21,6 +22,7 @@ from tests.support.oracles import TOLERANCE
 pytestmark = pytest.mark.kernels
 COMPILED = [pytest.mark.gpu, pytest.mark.ptx]
 BLOCK, BLOCKS = 16, 3  # of each sequence
+TIME_CANDIDATES = Tuner.fastest  # which the stand-in GPU replaces once tests run
 
 
 def load(folder, **options):
@@ -28,7 +30,13 @@ def load(folder, **options):
 
 
 def prefer(monkeypatch, index):
-    monkeypatch.setattr(Tuner, "fastest", lambda self, key, candidates, *_, **__: list(candidates)[index])
+    """Timing runs, on its own made-up batches, but its verdict is overruled."""
+
+    def fastest(self, key, candidates, *args, **options):
+        TIME_CANDIDATES(self, key, candidates, *args, **options)
+        return list(candidates)[index]
+
+    monkeypatch.setattr(Tuner, "fastest", fastest)
 
 
 def batch_of(*sequences, draws=True):
@@ -67,14 +75,15 @@ def run(executor, batch):
 @pytest.mark.parametrize("name", ["gemma3", pytest.param("granite-moe", marks=COMPILED)])
 def test_drafts_are_verified_in_a_captured_step(tiny, built, monkeypatch, name):
     prefer(monkeypatch, -1)
+    monkeypatch.setattr(bound_steps, "ALWAYS_CAPTURED_TOKENS", 16)
     model, prompts = reference.reference_model(tiny(name)), random_prompts(19, 3)
     logits = partial(reference.logits, model)
     first, second = (reference.greedy(model, prompt, 5) for prompt in prompts)
-    with load(built(tiny(name), "cuda"), max_batch_tokens=16, max_batch_size=2, draft_tokens=3) as executor:
+    with load(built(tiny(name), "cuda"), max_batch_tokens=18, max_batch_size=2, draft_tokens=3) as executor:
         if not device.INTERPRETED:
             monkeypatch.setattr(device, "run", None)  # from here on, nothing is launched but graphs
-        run(executor, batch_of((0, prompts[0][:16], 0), draws=False))
-        output = run(executor, batch_of((16, prompts[0][16:], 0), (0, prompts[1], 0)))
+        run(executor, batch_of((0, prompts[0][:18], 0), draws=False))
+        output = run(executor, batch_of((18, prompts[0][18:], 0), (0, prompts[1], 0)))
         assert output.tokens == [first[0], second[0]]
 
         wrong = [second[0], second[1] ^ 1, second[2]]
