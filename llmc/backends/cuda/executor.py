@@ -14,6 +14,7 @@ from llmc.backends.cuda.memory import DeviceMemory
 from llmc.backends.cuda.resident import Resident, load_resident
 from llmc.backends.executor import wanted_taps
 from llmc.backends.peers import ALONE, Peers
+from llmc.backends.self_check.kernels import require_self_check
 from llmc.format.batch import Batch, StepOutput, TokenMasks, empty_batch
 from llmc.format.graph_files import load_graph
 from llmc.format.manifest import Manifest
@@ -35,8 +36,9 @@ class CudaExecutor:
         peers: Peers = ALONE,
     ) -> None:
         self._gpu = gpu = Gpu(folder, manifest, options, peers)
-        folder = manifest.rank_folder(folder, peers.rank)
         with gpu.active():
+            require_self_check(folder, manifest, gpu)
+            folder = manifest.rank_folder(folder, peers.rank)
             resident, stored = load(folder, manifest, options, gpu), load_graph(folder)
             signature = Signature.of(resident.graph)
             self._taps = wanted_taps(signature, options)
