@@ -37,7 +37,7 @@ class _ThreadPeers(Peers):
         return self._everyone.exchange(self.rank, value)
 
     def collect(self, op, x):
-        parts = self._stage.exchange(self.rank % self._tp, x)
+        parts = self._stage.exchange(self.rank % self._tp, x.copy())  # its rank may soon write there again
         return sum(parts) if op.kind == "all_reduce" else np.hstack(parts)[:, : op.width]
 
     def receive(self, stream):
