@@ -47,6 +47,7 @@ class DraftEngine(Proposer):
 
     def propose(self, counts: Mapping[Job, int]) -> dict[Job, tuple[int, ...]]:
         """The first step catches up, as far as one step goes, so that no stream waits for a long prompt."""
+        shadows: list[Shadow] = []
         work: list[Work[Job]] = []
         budget = self._executor.limits.tokens
         for job, count in counts.items():
@@ -55,6 +56,7 @@ class DraftEngine(Proposer):
             if shadow := self._prepare(job, count, budget):
                 start, stop = shadow.scheduled, min(shadow.verified, shadow.room, shadow.scheduled + budget)
                 work.append(Work(shadow, start, stop, start, draws=count > 0 and stop == shadow.verified))
+                shadows.append(shadow)
                 budget -= stop - start
         while work:
             step = Step(work, self.cache.block_size)
@@ -62,7 +64,7 @@ class DraftEngine(Proposer):
             self._executor.forward(step.batch)
             outcomes = step.outcomes(self._executor.sample(None)())
             work = [following for outcome in outcomes if (following := self._advance(outcome, counts))]
-        return {job: self.shadows[job].guesses for job in counts if job in self.shadows}
+        return {shadow.job: shadow.guesses for shadow in shadows}
 
     def forget(self, job: Job) -> None:
         if shadow := self.shadows.pop(job, None):
