@@ -71,10 +71,9 @@ class EagleHead(DraftEngine):
         behind = {job: 0 for job in overdue if job.decodes and job not in counts}
         guesses = super().propose({**counts, **behind})
         self._states.clear()
-        for job in (*counts, *behind):
-            if backlog := self._backlogs.get(job):
-                shadow = self.shadows.get(job)
-                backlog.drop_before(min(shadow.scheduled, shadow.verified - 1) if shadow else len(job.tokens) - 2)
+        for job in guesses.keys() & self._backlogs.keys():
+            shadow = self.shadows[job]
+            self._backlogs[job].drop_before(min(shadow.scheduled, shadow.verified - 1))
         return {job: guesses[job] for job in counts if job in guesses}
 
     def forget(self, job: Job) -> None:
@@ -82,7 +81,8 @@ class EagleHead(DraftEngine):
         self._backlogs.pop(job, None)
 
     def _admit(self, job: Job) -> Shadow | None:
-        if len(job.tokens) < 2 or job not in self._backlogs or (shadow := super()._admit(job)) is None:
+        if job not in self._backlogs or (shadow := super()._admit(job)) is None:
+            self._backlogs.pop(job, None)  # or it would grow for as long as the head's pool is full
             return None
         shadow.settings = SamplingParams().settings_row(0, 1)  # its vocabulary is not the engine's, nor its noise
         if self._backlogs[job].start > shadow.scheduled + self.cache.block_size:
