@@ -25,7 +25,7 @@ class Stepper:
     ) -> None:
         self.executor, self.scheduler, self.speculator = executor, scheduler, speculator
         self.generated_tokens = 0
-        self.fault: str | None = None  # why the last step failed, if it was not for want of memory
+        self.fault: str | None = None  # why the last step failed, if the cause lay in the device
         self._mask_words = -(-vocabulary // 32)
         self._mask_maker = ThreadPoolExecutor(1, "llmc-masks")
         self._in_flight: deque[tuple[Step, Callable[[], StepOutput]]] = deque()
@@ -127,7 +127,7 @@ class Stepper:
     def _fail_steps(self, starting: list[Work[Job]], error: Exception) -> None:
         if isinstance(error, MemoryError):
             error = LlmcError(f"A step ran out of memory ({error}). Lower max_batch_tokens or memory_fraction.")
-        else:
+        elif not isinstance(error, LlmcError):  # such as a GPU's fault, which no later step gets past
             self.fault = str(error) or type(error).__name__
         work = starting + [one for step, _ in self._in_flight for one in step.work]
         self._in_flight.clear()
