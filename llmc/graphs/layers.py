@@ -10,6 +10,7 @@ from onnx_ir import Value
 
 from llmc.base.errors import LlmcError
 from llmc.format.graph import add_output, batch_input, graph_input, width
+from llmc.format.signature import cache_name, updated_name
 from llmc.graphs.config import MAX_CONTEXT, Config
 from llmc.graphs.module import Module
 from llmc.ops import Activation, Add, Attention, PagedAttention, Scale
@@ -136,10 +137,10 @@ def attend(
     if not (causal and tracer.causal):
         return Attention(*settings)(q, k, v, angles, batch_input(graph, "query_starts"))
     shape = ("blocks", 2, heads.kv, tracer.block_size, heads.dim)
-    cache = graph_input(graph, f"cache.{module.name}", tracer.onnx_dtype, shape)
+    cache = graph_input(graph, cache_name(module.name), tracer.onnx_dtype, shape)
     batch = [batch_input(graph, name) for name in ("query_starts", "context_lens", "block_table", "slots")]
     mixed, updated = PagedAttention(*settings).node(q, k, v, angles, cache, *batch).outputs
-    add_output(updated, f"updated_cache.{module.name}")
+    add_output(updated, updated_name(cache_name(module.name)))
     return mixed
 
 

@@ -22,9 +22,6 @@ class WeightSource(Protocol):
         """A module's weight, in whatever format it is stored."""
 
 
-Source = WeightSource
-
-
 class ShapesOnly:
     """Stands in for a checkpoint when a config is traced alone, and notes what it would have to hold."""
 

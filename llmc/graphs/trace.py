@@ -9,6 +9,7 @@ import onnx_ir as ir
 from llmc.base.errors import LlmcError, warn
 from llmc.format.graph import add_output, mark_taps, prune
 from llmc.format.manifest import Classifier, Draft
+from llmc.graphs.cache_groups import group_caches
 from llmc.graphs.family import Family
 from llmc.graphs.heads import add_logits, add_scores, hidden_rows
 from llmc.graphs.models import Architecture, eagle3
@@ -67,6 +68,7 @@ def trace(
     elif architecture.head != "none":
         classifier = add_scores(root, body, state, config, family, architecture.head)
         heads = ["classify", *heads]
+    group_caches(graph)
     mark_taps(graph, tracer.taps)
     prune(graph)
     verify(graph, f"tracing {architecture.name}")

@@ -7,7 +7,9 @@ from typing import Any
 import onnx_ir as ir
 
 from llmc.base.errors import LlmcError
-from llmc.format.graph import inputs, tap_names
+from llmc.format.batch import CACHE_GROUPS
+from llmc.format.graph import inputs
+from llmc.format.signature import Signature, updated_name
 from llmc.ops import (
     Activation,
     Add,
@@ -48,8 +50,24 @@ def _faults(graph: ir.Graph, whole: bool) -> Iterator[str]:
     yield from (f"nothing gives the output {value.name}" for value in graph.outputs if value not in known)
     names = Counter(value.name for value in known)
     yield from (f"{count} values are named {name}" for name, count in names.items() if count > 1)
+    signature = Signature.of(graph)
     if whole:
-        yield from (f"the tap {name} is lost" for name in tap_names(graph) if name not in names)
+        yield from (f"the tap {name} is lost" for name in signature.taps if name not in names)
+    yield from _signature_faults(graph, signature)
+
+
+def _signature_faults(graph: ir.Graph, signature: Signature) -> Iterator[str]:
+    yield from (f"no step feeds the input {name}" for name in signature.received if name not in signature.taps)
+    known = ("hidden", "logits", "scores", *signature.taps)
+    yield from (f"no head reads the output {name}" for name in signature.results if name not in known)
+    outputs = {value.name: value for value in graph.outputs}
+    for name, cache in signature.caches.items():
+        node, *others = cache.value.consumers()
+        if others or outputs.get(updated_name(name)) is not node.outputs[-1]:
+            yield f"{name} must be read by one attention, whose last output is {updated_name(name)}"
+        group = CACHE_GROUPS[cache.group]
+        if [value.name for value in inputs(node)[-2:]] != [group.table, group.slots]:
+            yield f"{name} must be addressed by {group.table} and {group.slots}"
 
 
 def _node_faults(node: ir.Node) -> Iterator[str]:
@@ -60,8 +78,6 @@ def _node_faults(node: ir.Node) -> Iterator[str]:
     stated, inferred = [Spec.of(value) for value in node.outputs], op.infer(*specs)
     if stated != inferred:
         yield f"its outputs are {stated}, and its shape rule gives {inferred}"
-    if isinstance(op, PagedAttention) and len(node.inputs[4].uses()) != 1:  # type: ignore[union-attr]
-        yield "another node uses its cache"
 
 
 def _rules(node: ir.Node, specs: Sequence[Any]) -> Iterator[_Rule]:

@@ -1,22 +1,20 @@
 """Encoders, mixtures of experts and the newer decoders against transformers, which also writes their weights."""
 
-import json
-
 import numpy as np
 import pytest
-import torch
 import transformers
 from safetensors.numpy import load_file
 
 import llmc
+from llmc.format.graph_files import load_graph
 from llmc.format.manifest import read_manifest
+from llmc.format.signature import Signature
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
-from tests.support.oracles import TOLERANCE
+from tests.support.families import MIXTURES, NAMES, assert_matches, close, each_family, randomised, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*longrope")
 
-NAMES = list(CONFIGS)[list(CONFIGS).index("gemma3") :]
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 TWO_ROPES = {
     "full_attention": {**LINEAR, "rope_theta": 300.0},
@@ -59,51 +57,6 @@ VARIANTS = {
 }
 
 
-def randomised(model):
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            weight.data = torch.randn_like(weight) * 1.5 / weight.shape[-1] ** 0.5
-        else:
-            weight.data = 0.3 * torch.randn_like(weight) + (name.endswith("weight") and "Gemma" not in str(type(model)))
-    return model.eval()
-
-
-def saved(folder, base, name=None, changes=(), **options):
-    """A random model, and its folder with the config as given here, not as transformers restates it."""
-    values = json.dumps({**CONFIGS[base], **({"architectures": [name]} if name else {}), **dict(changes)})
-    config = transformers.AutoConfig.for_model(**json.loads(values), attn_implementation="eager")
-    model = randomised(getattr(transformers, config.architectures[0])(config))
-    model.save_pretrained(folder, **options)
-    (folder / "config.json").write_text(values)
-    return model
-
-
-def close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE)
-
-
-def assert_matches(engine, model):
-    """Every head, for token ids and for given embeddings, in one ragged batch."""
-    prompts = [*random_prompts(37, 3), np.random.RandomState(0).standard_normal((5, 64)).astype(np.float32)]
-    body = getattr(model, "language_model", model).base_model
-    states = [reference.forward(body, prompt).last_hidden_state[0].numpy() for prompt in prompts]
-    close(engine.hidden(prompts[0]), states[0])
-    settings = model.config.get_text_config()
-    bidirectional = getattr(settings, "use_bidirectional_attention", False) or "bert" in settings.model_type
-    causal = getattr(settings, "is_causal", True) and not bidirectional
-    pooled = np.stack([state[-1] if causal else state.mean(axis=0) for state in states])
-    close(engine.embed(prompts), pooled / np.linalg.norm(pooled, axis=1, keepdims=True))
-    assert ("classify" in engine.heads) == ("Classification" in type(model).__name__)
-    if "classify" in engine.heads:
-        close(engine.classify(prompts), np.concatenate([reference.logits(model, p)[None] for p in prompts]))
-    assert ("generate" in engine.heads) == (model.can_generate() and causal)
-    if "generate" in engine.heads:
-        close(engine.logits(prompts[2]), reference.logits(model, prompts[2]))
-        (completion,) = engine.generate(prompts[0], max_tokens=3, ignore_eos=True)
-        assert completion.token_ids == reference.greedy(model, prompts[0], 3)
-
-
 def check(folder, model, target="cpu", **options):
     with llmc.load(llmc.build(folder, folder / "engine", target, "float32", **options), max_batch_size=64) as engine:
         assert_matches(engine, model)
@@ -114,7 +67,7 @@ def test_cpu(tmp_path, variant):
     check(tmp_path, saved(tmp_path, *VARIANTS[variant]))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "granite-moe"])
+@pytest.mark.parametrize("name", MIXTURES)
 def test_experts_stacked_as_transformers_holds_them(tmp_path, name):
     model = saved(tmp_path, name, save_original_format=False)
     assert any(key.endswith("experts.gate_up_proj") for key in load_file(tmp_path / "model.safetensors"))
@@ -122,10 +75,7 @@ def test_experts_stacked_as_transformers_holds_them(tmp_path, name):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(
-    "name",
-    [name if name in ("granite-moe", "bert") else pytest.param(name, marks=pytest.mark.models) for name in NAMES],
-)
+@pytest.mark.parametrize("name", each_family("granite-moe", "bert"))
 def test_cuda(tmp_path, name):
     check(tmp_path, saved(tmp_path, name), "cuda")
 
@@ -149,6 +99,19 @@ def test_longrope_is_exact_on_either_side_of_its_trained_context(tmp_path):
         assert read_manifest(folder).max_seq_len == (length or 40)
         with llmc.load(folder) as engine:
             close(engine.logits(prompt), reference.logits(model, prompt))
+
+
+def test_robertas_padding_token_takes_no_position_even_at_the_full_length(tmp_path):
+    model, (prompt,) = saved(tmp_path, "xlm-roberta"), random_prompts(254)
+    with llmc.load(llmc.build(tmp_path, tmp_path / "engine", "cpu")) as engine:
+        for ids in (prompt, [5, 1, 1, 9, 1, 7]):
+            close(engine.hidden(ids), reference.forward(model.roberta, ids).last_hidden_state[0])
+
+
+@pytest.mark.parametrize(("name", "groups"), [("gemma3", [1, 0]), ("mistral", [0, 0]), ("llama", [0, 0])])
+def test_sliding_layers_beside_full_ones_have_a_block_table_of_their_own(tiny, built, name, groups):
+    assert [cache.group for cache in Signature.of(load_graph(built(tiny(name)))).caches.values()] == groups
+    assert ("window-cache" in read_manifest(built(tiny(name))).requires) == (1 in groups)
 
 
 def test_a_tied_model_that_stores_only_its_head(tmp_path, tiny):

@@ -16,17 +16,22 @@ from llmc.ops import Activation
 from llmc.weights.recipes import Weight
 
 
-def embeddings(module: Module, config: Config, eps: float, types: int, skipped: int = 0) -> Value:
-    """The sum of a token's, its position's and its type's rows. The first position's is row `skipped`."""
+def embeddings(module: Module, config: Config, eps: float, types: int, padding: int | None = None) -> Value:
+    """The sum of a token's, its position's and its type's rows.
+
+    RoBERTa's `padding` token always takes the position row of that number, and the others the rows after it.
+    """
     tracer = module.tracer
     if tracer.max_seq_len > config.context:
         raise LlmcError(
             f"This model has learned {config.context} positions, so --max-seq-len cannot be {tracer.max_seq_len}."
         )
     x = module["word_embeddings"].embed(config, tap=False)
-    positions = module["position_embeddings"].projection(skipped + config.context, config.hidden, "whole")
-    if skipped:
-        positions = positions.take_rows(skipped + np.arange(config.context), f"[{skipped}:]")
+    rows = config.context if padding is None else padding + 1 + config.context
+    positions = module["position_embeddings"].projection(rows, config.hidden, "whole")
+    if padding is not None:
+        tracer.unpositioned_token = padding
+        positions = positions.take_rows(np.arange(padding, rows), f"[{padding}:]")
     if types == 1:
         row = module.tensor("token_type_embeddings.weight", 1, config.hidden)
         positions = _plus_row(positions, row, tracer.dtype)
@@ -42,11 +47,11 @@ def _plus_row(table: Projection, row: Weight, dtype: np.dtype) -> Projection:
     return replace(table, matrix=replace(table.matrix, data=data.astype(dtype)))
 
 
-def bert(model: Module, config: Config, skipped: int = 0) -> Value:
+def bert(model: Module, config: Config, padding: int | None = None) -> Value:
     config.unsupported("is_decoder", "is_causal", "add_cross_attention")
     config.choice("position_embedding_type", ("absolute",), "absolute")
     heads, eps, function = Heads.plain(config), config.number("layer_norm_eps"), activation(config)
-    x = embeddings(model["embeddings"], config, eps, config.size("type_vocab_size"), skipped)
+    x = embeddings(model["embeddings"], config, eps, config.size("type_vocab_size"), padding)
     for layer in model["encoder.layer"].repeat(config.layers):
         attention = layer["attention"]
         q, k, v = qkv(attention["self"], x, heads, bias=True, names=("query", "key", "value"))
@@ -60,7 +65,7 @@ def bert(model: Module, config: Config, skipped: int = 0) -> Value:
 
 
 def roberta(model: Module, config: Config) -> Value:
-    return bert(model, config, skipped=config.size("pad_token_id", least=0) + 1)
+    return bert(model, config, padding=config.size("pad_token_id", least=0))
 
 
 def _restate_roberta(config: Config) -> Config:

@@ -24,5 +24,5 @@ T5GEMMA = Family(
     forms=dict.fromkeys(("EncoderModel", "ForConditionalGeneration", "Model", "Encoder"), "none"),
     prefixes=("model.encoder", "encoder", "model", ""),
     section="encoder",
-    unused=("model.decoder.", "decoder."),
+    unused=("decoder.",),
 )

@@ -20,12 +20,16 @@ from llmc.lora.adapter import Adapter
 
 
 def transform_model(
-    graph: ir.Graph, options: BuildOptions, adapter: Adapter | None, cache_scales: dict[str, tuple[float, float]]
+    graph: ir.Graph,
+    options: BuildOptions,
+    adapter: Adapter | None,
+    cache_scales: dict[str, tuple[float, float]],
+    passages: list[list[int]] | None = None,
 ) -> None:
-    """The passes over the whole model, in place."""
+    """The passes over the whole model, in place. `passages` are the token ids to calibrate with."""
     merge_adapter(graph, adapter, options)
     verify(graph, "merging the adapter")
-    quantize(graph, options)
+    quantize(graph, options, passages)
     verify(graph, "quantising")
     if options.kv_dtype == "fp8":
         quantize_cache(graph, cache_scales)

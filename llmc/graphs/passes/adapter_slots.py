@@ -8,6 +8,7 @@ import onnx_ir as ir
 from llmc.format import graph as graphs
 from llmc.format.graph import batch_input, constant, graph_input, inputs
 from llmc.format.options import BuildOptions
+from llmc.format.signature import adapter_site_name
 from llmc.graphs.passes.merge_adapter import UNMERGED
 from llmc.graphs.projection import Projection, projections
 from llmc.lora.adapter import Adapter, short
@@ -30,7 +31,7 @@ def add_adapter_slots(graph: ir.Graph, adapter: Adapter | None, options: BuildOp
     head = None
     for node, projection in projections(graph):
         (rows, outputs), dtype = Spec.of(node.outputs[0])
-        site = _site(node, projection, f"adapter.{len(sites)}", options.adapter_rank)
+        site = _site(node, projection, adapter_site_name(len(sites)), options.adapter_rank)
         if projection.role == "scores" and outputs <= _MAX_REPLACED_LABELS:
             site, head = replace(site, rank=max(site.rank, outputs)), (site.parts[0].module, str(inputs(node)[1].name))
         slots = [graph_input(graph, name, dtype, (options.adapter_slots, *s)) for name, s in site.shapes().items()]

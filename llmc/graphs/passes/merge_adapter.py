@@ -7,10 +7,8 @@ from functools import lru_cache
 import numpy as np
 import onnx_ir as ir
 
-from llmc.base.errors import LlmcError, some
 from llmc.format.graph import prune
 from llmc.format.options import BuildOptions
-from llmc.graphs.mixture import mixtures
 from llmc.graphs.projection import projections, reproject
 from llmc.lora.adapter import Adapter, Factors, short
 from llmc.weights.matrix import Matrix
@@ -26,7 +24,6 @@ def merge_adapter(graph: ir.Graph, adapter: Adapter | None, options: BuildOption
     """Rounding again would lose much of the change to a quantised matrix, so those are left to a Lora op."""
     if adapter is None:
         return
-    _refuse_experts(graph, adapter)
     origins = [projection.matrix.origins[0] for _, projection in projections(graph)]
     factors = adapter.fit({short(origin.module): origin.shape for origin in origins})
     unmerged = set()
@@ -39,15 +36,6 @@ def merge_adapter(graph: ir.Graph, adapter: Adapter | None, options: BuildOption
             unmerged.add(module)
     graph.metadata_props[UNMERGED] = json.dumps(sorted(unmerged))
     prune(graph)
-
-
-def _refuse_experts(graph: ir.Graph, adapter: Adapter) -> None:
-    changed = [name for name in adapter.factors if {"experts", "input_linear", "output_linear"} & {*name.split(".")}]
-    if changed and any(mixtures(graph)):
-        raise LlmcError(
-            f"The adapter {adapter.folder} changes experts ({some(changed)}), which llmc does not adapt. "
-            "Merge it into the checkpoint with PEFT's merge_and_unload, and build that."
-        )
 
 
 def _merged(matrix: Matrix, factors: Factors, dtype: np.dtype) -> Matrix:

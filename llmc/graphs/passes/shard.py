@@ -34,7 +34,7 @@ def obstacle(graph: ir.Graph, count: int) -> str | None:
         edges = _edges(matrix, count, head_size)
         if len(set(edges)) <= count:
             return f"the {matrix.inputs} inputs of {matrix.name} are too few for {count} ranks"
-        if _has_groups(matrix) and any(edge % min(matrix.group, _SMALLEST_GROUP) for edge in edges[:-1]):
+        if _has_groups(matrix) and any(edge % math.gcd(matrix.group, _SMALLEST_GROUP) for edge in edges[:-1]):
             group = f"a quantisation group of {matrix.group}"
             return f"{matrix.name} would be cut at input {edges[1]}, inside {group}"
     return None

@@ -6,13 +6,14 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from llmc.format.graph import graph_input, inputs, prune, tap_names
+from llmc.format.graph import graph_input, inputs, prune
+from llmc.format.signature import Signature
 from llmc.ops import Spec
 
 
 def cut_points(graph: ir.Graph) -> list[str]:
     """The taps that have a layer with work to do on either side."""
-    return list(dict.fromkeys(tap_names(graph)))[1:-1]
+    return list(dict.fromkeys(Signature.of(graph).taps))[1:-1]
 
 
 def balance(graph: ir.Graph, count: int) -> list[str]:

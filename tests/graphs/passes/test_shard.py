@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import llmc
-from llmc.format.graph import caches
 from llmc.format.graph_files import load_graph, weight_bytes
+from llmc.format.signature import Signature
 from llmc.ops import op_of
 from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged
@@ -94,10 +94,18 @@ def test_a_layer_costs_two_all_reduces_and_four_products(tiny, built, name):
     assert weight_bytes(part) < 0.51 * weight_bytes(whole)
 
 
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}])
+def test_a_tied_head_stays_the_table_on_every_rank(tiny, built, options):
+    graph = load_graph(built(tiny("llama-tied"), tp=2, **options) / "rank-1")
+    (table,) = [node.inputs[2] for node in graph if node.op_type == "Embed"]
+    assert sorted(node.op_type for node in table.consumers()) == ["Embed", "Linear"]
+
+
 def test_kv_heads_are_replicated_layer_by_layer(tiny, built):
     folder = built(tiny("decilm"), tp=2)  # its layers have 2 KV heads and 1
     for rank in range(2):
-        assert [cache.shape[2] for cache in caches(load_graph(folder / f"rank-{rank}"))] == [1, 1]
+        caches = Signature.of(load_graph(folder / f"rank-{rank}")).caches
+        assert [cache.value.shape[2] for cache in caches.values()] == [1, 1]
 
 
 @pytest.mark.parametrize(

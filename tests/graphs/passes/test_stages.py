@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llmc
-from llmc.format.graph import caches
 from llmc.format.graph_files import load_graph
+from llmc.format.signature import Signature
 from llmc.graphs.passes.stages import divide
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
@@ -32,7 +32,7 @@ def test_stages_are_balanced_by_bytes_and_both_ends_hold_a_tied_table(tmp_path):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", CONFIGS["llama-tied"] | sizes)
     folder = llmc.build(checkpoint, tmp_path / "engine", "cpu", pp=3)
     graphs = [load_graph(folder / f"rank-{rank}") for rank in range(3)]
-    assert [len(caches(graph)) for graph in graphs] == [1, 4, 1]
+    assert [len(Signature.of(graph).caches) for graph in graphs] == [1, 4, 1]
     assert ["model.embed_tokens.weight" in graph.initializers for graph in graphs] == [True, False, True]
 
     (prompt,) = random_prompts(11)
@@ -43,7 +43,8 @@ def test_stages_are_balanced_by_bytes_and_both_ends_hold_a_tied_table(tmp_path):
 
 def test_a_stage_without_attention_does_not_limit_the_cache(tiny, built):
     folder = built(tiny("decilm"), pp=4)
-    assert [len(caches(load_graph(folder / f"rank-{rank}"))) for rank in range(4)] == [0, 1, 0, 1]
+    graphs = [load_graph(folder / f"rank-{rank}") for rank in range(4)]
+    assert [len(Signature.of(graph).caches) for graph in graphs] == [0, 1, 0, 1]
     with load_in_threads(folder, kv_cache_tokens=4096, max_batch_size=1) as engine:
         assert engine.stats()["cache_tokens"] == 4096
 

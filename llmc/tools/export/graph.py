@@ -1,0 +1,108 @@
+"""Rewrites an engine's graph for padded batches, in float32, with no cache and only standard ops."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from llmc.format.graph import add_output, constant, inputs, prune, width
+from llmc.format.graph_files import load_graph
+from llmc.format.manifest import Manifest
+from llmc.ops import Attention, Embed, Experts, Linear, Lora, PagedAttention, PickRows, op_of
+from llmc.tools.export.embedding import embedding
+from llmc.tools.export.emitter import FLOAT, Opset18
+from llmc.tools.export.padding import PaddedBatch
+from llmc.weights.matrix import Matrix
+from llmc.weights.recipes import Weight
+
+
+def padded_graph(folder: Path, manifest: Manifest, outputs: Sequence[str]) -> ir.Graph:
+    stored, b = load_graph(folder), Opset18()
+    batch = PaddedBatch(b)
+    rewriter = _Rewriter(batch, manifest)
+    for node in stored:
+        rewriter.add(node)
+    results = {str(value.name): value for value in stored.outputs}
+    picker = results["hidden"].producer()
+    assert picker is not None
+    state = rewriter.values[inputs(picker)[0]]
+    for name in outputs:
+        if name == "embedding":
+            value, shape = embedding(batch, state, folder, manifest), ["batch", manifest.embedding_size]
+        elif name == "scores":
+            value, shape = rewriter.values[results[name]], ["batch", width(results[name])]
+        else:
+            rows, size = state if name == "hidden" else rewriter.values[results[name]], width(results[name])
+            value, shape = batch.unflat(rows, size), ["batch", "sequence", size]
+        value.dtype, value.shape = FLOAT, ir.Shape(shape)  # type: ignore[arg-type]
+        add_output(value, name)
+    prune(b.graph)
+    return b.graph
+
+
+class _Rewriter:
+    def __init__(self, batch: PaddedBatch, manifest: Manifest) -> None:
+        self.batch, self.b = batch, batch.b
+        self.values: dict[ir.Value, ir.Value] = {}  # from the engine's graph to the new one
+        self._given = {
+            "token_ids": batch.flat(batch.ids),
+            "positions": batch.flat(batch.positions(manifest.unpositioned_token)),
+            "token_types": batch.flat(batch.input("token_type_ids")),
+            "hidden_rows": manifest.classifier and batch.score_rows(manifest.classifier),
+        }
+
+    def add(self, node: ir.Node) -> None:
+        for old, new in zip(node.outputs, self._lowered(node), strict=False):  # an updated cache has no twin
+            if new.shape is None:
+                new.dtype, new.shape = FLOAT, ir.Shape([None, width(old)])
+            self.values[old] = new
+
+    def _lowered(self, node: ir.Node) -> Sequence[ir.Value]:
+        b, op = self.b, op_of(node)
+        stored: list[Any] = [*node.inputs, *[None] * 8]
+        x = self._value(stored[0])
+        if isinstance(op, Attention | PagedAttention):
+            return [self.batch.attend(op, *map(self._value, stored[:4]))]
+        if isinstance(op, Embed):
+            rows = b.Gather(self._dense(op.format, width(stored[1]), stored[2], stored[3]), x, axis=0)
+            return [rows if op.scale == 1 else b.Mul(rows, b.number(op.scale))]
+        if isinstance(op, Linear):
+            data, bias, *rest = stored[1:6]
+            return [b.Gemm(x, self._dense(op.format, width(x), data, *rest), self._value(bias), transB=1)]
+        if isinstance(op, Experts):
+            logits, inner = self._value(stored[1]), stored[2].shape[0] // (2 * width(stored[1]))
+            up, down = self._dense(op.format, width(x), *stored[2:8:2]), self._dense(op.format, inner, *stored[3:8:2])
+            return replace(op, format="dense").lower(b, x, logits, up, down)
+        if isinstance(op, PickRows) and self._value(stored[1]) is None:  # every row is wanted
+            return [x]
+        if isinstance(op, Lora) and stored[2] is not None:  # a slot, which is empty
+            return [x]
+        return op.lower(b, *map(self._value, node.inputs))
+
+    def _value(self, old: ir.Value | None) -> Any:
+        if old is None:
+            return None
+        if old.is_graph_input():
+            return self._given.get(str(old.name))
+        if old.is_initializer():
+            return self._dense("dense", 0, old)
+        return self.values[old]
+
+    def _dense(self, format: str, columns: int, data: ir.Value, *rest: ir.Value | None) -> Any:
+        """A weight in float32. `rest` holds a quantised matrix's scale, zero points and order."""
+        if data not in self.values:
+            scale, zero, order = (part and _weight(part) for part in (*rest, None, None, None)[:3])
+            matrix = Matrix("", columns, _weight(data), (), format, scale, zero, order and order.read())
+            widened = constant(self.b.graph, str(data.name), matrix.widened(np.float32).data)
+            assert widened is not None
+            self.values[data] = widened
+        return self.values[data]
+
+
+def _weight(value: ir.Value) -> Weight:
+    tensor = value.const_value
+    assert tensor is not None
+    return Weight(tensor.shape.numpy(), tensor.dtype.numpy(), lambda start, stop: tensor.numpy()[start:stop])
