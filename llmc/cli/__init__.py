@@ -15,6 +15,7 @@ from llmc.base.version import VERSION
 from llmc.cli.bench import bench
 from llmc.cli.build import build
 from llmc.cli.doctor import doctor
+from llmc.cli.export import export
 from llmc.cli.generate import generate
 from llmc.cli.golden import golden
 from llmc.cli.inspect import inspect
@@ -27,7 +28,7 @@ _INTERRUPTED, _BROKEN_PIPE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
 
 @click.group(
-    commands=[build, generate, embed, classify, rerank, golden, serve, triton, inspect, bench, doctor],
+    commands=[build, generate, embed, classify, rerank, golden, serve, triton, inspect, bench, export, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="llmc")
