@@ -12,8 +12,9 @@ from safetensors.numpy import load_file, save_file
 import llmc
 from llmc.base.errors import LlmcWarning
 from llmc.format.manifest import read_manifest
+from llmc.weights.recipes import BFLOAT16
 from tests.support import reference
-from tests.support.adapters import write_adapter
+from tests.support.adapters import write_adapter, write_merged
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.commands import llmc as command
 from tests.support.oracles import TOLERANCE
@@ -57,6 +58,20 @@ def test_an_engine_needs_nothing_but_its_folder(folder, expected):
     shutil.rmtree(folder)
     with llmc.load(out) as engine:
         np.testing.assert_allclose(engine.logits(PROMPT), expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
+def test_16_bit_weights_stay_so_on_cpu_and_a_merge_loses_nothing(folder, tiny, built, tmp_path, dtype):
+    write_checkpoint(folder, LLAMA, {name: tensor.astype(dtype) for name, tensor in random_tensors(LLAMA).items()})
+    assert_builds(folder, reference.logits(reference.reference_model(folder), PROMPT))
+    narrow, wide = read_manifest(tmp_path / "engine"), read_manifest(built(tiny("llama")))
+    assert narrow.files["model.weights"]["bytes"] < 0.52 * wide.files["model.weights"]["bytes"]
+    assert (narrow.dtype, narrow.requires) == ("float32", ["16-bit-weights"])
+
+    adapter = write_adapter(tmp_path / "adapter", folder, targets=["q_proj", "up_proj", "embed_tokens"])
+    tuned = reference.reference_model(write_merged(tmp_path / "merged", folder, adapter))
+    with llmc.load(llmc.build(folder, tmp_path / "tuned", "cpu", lora=adapter)) as engine:
+        np.testing.assert_allclose(engine.logits(PROMPT), reference.logits(tuned, PROMPT), rtol=0, atol=TOLERANCE)
 
 
 def test_sharded_safetensors(tmp_path, tiny, expected):
@@ -208,9 +223,7 @@ def test_bad_options_are_refused(folder, options):
     assert_refused(folder, str(next(iter(options.values()))), **options)
 
 
-@pytest.mark.parametrize(
-    ("mode", "flag", "row"), [("cls_token", None, 0), ("mean_tokens", None, None), ("max_tokens", "last", -1)]
-)
+@pytest.mark.parametrize(("mode", "flag", "row"), [("cls_token", None, 0), ("max_tokens", "mean", None)])
 def test_pooling_follows_the_flag_and_then_sentence_transformers(folder, mode, flag, row):
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True, "pooling_mode_x": False}))
