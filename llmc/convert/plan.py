@@ -58,7 +58,7 @@ def plan(
     followed = _first_notes(folder, config, architecture.name, adapter)
     embedder = read_embedder(followed, body.hidden, max_seq_len, options.pooling)
     traced = trace(architecture, source, DTYPES[options.dtype], max_seq_len, block_size, target.keeps_stored_floats)
-    transform_model(traced.graph, options, adapter, cache_scales or {}, *([passages] if passages else []))
+    transform_model(traced.graph, options, adapter, cache_scales or {}, passages)
     matrices = [projection.matrix for _, projection in projections(traced.graph) if projection.quantizable]
     matrices += [matrix for _, mixture in mixtures(traced.graph) for matrix in (mixture.up, mixture.down)]
     formats = [matrix.format for matrix in matrices if matrix.format != "dense"]
