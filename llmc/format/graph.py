@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
-from typing import cast
 
 import onnx_ir as ir
 
@@ -108,20 +106,6 @@ def prune(graph: ir.Graph) -> None:
         graph.inputs.remove(value)
 
 
-def caches(graph: ir.Graph) -> list[ir.Value]:
-    """The inputs that hold the paged cache. `updated_` + the name is the output that shares the memory."""
-    return [value for value in graph.inputs if str(value.name).startswith("cache.")]
-
-
-def cache_bytes_per_token(graph: ir.Graph) -> int:
-    def size(cache: ir.Value) -> int:
-        assert cache.shape is not None and cache.dtype is not None
-        _, halves, heads, _, head_dim = cache.shape
-        return int(math.prod(cast(tuple[int, ...], (halves, heads, head_dim))) * cache.dtype.itemsize)
-
-    return sum(map(size, caches(graph)))
-
-
 def mark_taps(graph: ir.Graph, taps: Sequence[ir.Value]) -> None:
     """Note the residual stream after the embedding and after each layer. Passes keep their names."""
     graph.metadata_props["taps"] = json.dumps([value.name for value in taps])
@@ -136,18 +120,6 @@ def expose_taps(graph: ir.Graph) -> None:
     """Make outputs of the taps that this graph computes."""
     names = set(tap_names(graph)) - {value.name for value in graph.outputs}
     graph.outputs.extend(value for node in graph for value in node.outputs if value.name in names)
-
-
-def computed_taps(graph: ir.Graph) -> list[str]:
-    """The taps among the outputs, in order. In a stage that another follows, the last is what it passes on."""
-    outputs = {value.name for value in graph.outputs}
-    return [name for name in tap_names(graph) if name in outputs]
-
-
-def received_tap(graph: ir.Graph) -> ir.Value | None:
-    """The input through which a stage gets the residual stream from the one before it."""
-    names = set(tap_names(graph))
-    return next((value for value in graph.inputs if value.name in names), None)
 
 
 def mark_layouts(graph: ir.Graph, shards: list[int], stages: int) -> None:

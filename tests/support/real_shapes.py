@@ -11,6 +11,7 @@ def _layer(architecture, vocabulary, hidden, inner, heads, kv_heads, **more):
 
 _LLAMA = _layer("LlamaForCausalLM", 128256, 4096, 14336, 32, 8)
 _GEMMA = (256000, 2304, 9216, 8, 4)
+_QWEN3_MOE = _layer("Qwen3MoeForCausalLM", 151936, 2048, 6144, 32, 4, head_dim=128, norm_topk_prob=True)
 _ONE, _FEW, _PREFILL = (1, 1), (8, 8), (2048, 64)
 
 MODELS = {
@@ -27,5 +28,7 @@ MODELS = {
     ),
     "gemma2-2b": (_layer("Gemma2ForCausalLM", *_GEMMA), {}, [_PREFILL]),
     "gemma2-2b-float32": (_layer("Gemma2ForCausalLM", *_GEMMA), {"dtype": "float32"}, [_PREFILL]),
+    "qwen3-30b-a3b": (_QWEN3_MOE, {}, [_ONE, _FEW, _PREFILL]),
+    "qwen3-30b-a3b-int4": (_QWEN3_MOE, {"quantize": "int4"}, [_ONE, _FEW, _PREFILL]),
     "t5gemma-2b": (_layer("T5GemmaEncoderModel", *_GEMMA), {}, [_PREFILL]),
 }

@@ -1,8 +1,8 @@
-"""Fuses each residual sum with the norm that follows it."""
+"""Fuses each residual sum with the norm of whole rows that follows it."""
 
 import onnx_ir as ir
 
-from llmc.format.graph import inputs, prune, replace
+from llmc.format.graph import inputs, prune, replace, width
 from llmc.ops import AddNorm, Norm, op_of
 
 
@@ -12,7 +12,8 @@ def fuse(graph: ir.Graph) -> None:
         if isinstance(op, Norm):
             total, *weights = inputs(node)
             adder = total.producer()
-            if adder is not None and adder.op_type == "Add":
+            per_head = width(weights[0]) != width(total)
+            if adder is not None and adder.op_type == "Add" and not per_head:
                 residual, x = inputs(adder)
                 fused = AddNorm(op.kind, op.eps).node(x, residual, *weights, before=adder)
                 replace([node.outputs[0], total], fused.outputs)
