@@ -7,7 +7,6 @@ sort their texts by length. ONNX Runtime runs the published export, fused by its
 """
 
 import argparse
-import platform
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +22,7 @@ from sentence_transformers import SentenceTransformer
 import llmc
 from benchmarks.report import Report
 from benchmarks.timing import interleaved
+from llmc.backends.cpu.compiler import chosen_set
 from llmc.base.cores import usable_cores
 
 MODEL, EXPORT = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
@@ -87,7 +87,7 @@ def main() -> None:
             np.testing.assert_allclose(embed(texts[:64]), expected, rtol=0, atol=2e-4, err_msg=name)
         times = interleaved({name: partial(embed, texts) for name, embed in systems.items()}, arguments.runs, True)
 
-    report = Report(f"{platform.machine()}, {threads} threads")
+    report = Report(f"{threads} CPU threads, {chosen_set()}")
     work = f"MiniLM, {len(texts)} texts of mixed length"
     for name, seconds in times.items():
         report.add(work, name, len(texts) / seconds, "texts/s")

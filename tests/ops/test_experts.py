@@ -6,6 +6,7 @@ import pytest
 from llmc.ops import Experts, Scale
 from llmc.weights.recipes import FLOAT8
 from tests.ops.formulas import FUNCTIONS
+from tests.ops.test_compile import compiled
 from tests.support.ops import KERNEL_DTYPES, assert_close, gpu_tiles, launched, lowered, rounded, widened
 
 HIDDEN, INNER = 160, 48
@@ -96,6 +97,13 @@ def test_nan_in_one_token_or_an_unchosen_expert_reaches_no_other(run):
     (actual,) = run(op, [x, logits, up, down])
     assert np.isnan(actual[1]).all()
     assert_close(actual[::2], expected[::2], "float32")
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(("capability", "model"), [(86, "qwen3-30b-a3b"), (90, "qwen3-30b-a3b-int4")])
+def test_real_shapes_fit_shared_memory_and_registers(capability, model):
+    products = [kernel for kernel in compiled(capability, model) if kernel["kernel"] == "_expert_product"]
+    assert len(products) == 6 and not any(kernel["spilled_bytes"] for kernel in products)
 
 
 @pytest.mark.parametrize("run", [lowered, pytest.param(launched, marks=pytest.mark.kernels)])

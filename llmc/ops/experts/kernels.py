@@ -88,7 +88,9 @@ def _tiles(op: Routed, tokens: int, count: int, columns: int, element_bytes: int
         return 16, 64 if device.INTERPRETED else 16, 128
     if tokens * op.top_k <= 16 * count:
         return 16, 32, 128
-    return (64, 128, 64) if op.format == "dense" else (64, 32, 128)
+    if op.format != "dense":
+        return 64, 32, 128
+    return 64, 128 if device.current().shared_bytes >= 128 << 10 else 64, 64
 
 
 @triton.jit(do_not_specialize=["tokens"])

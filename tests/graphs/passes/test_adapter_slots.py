@@ -8,7 +8,7 @@ import pytest
 import llmc
 from llmc.backends.fusion import fold_into_products
 from llmc.format.graph_files import GRAPH_FILE, load_graph
-from llmc.lora.slots import slot_contents
+from llmc.lora.slots import SlotLayout
 from llmc.weights.tensor_files import open_tensors
 from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged
@@ -147,7 +147,7 @@ def test_every_rank_refuses_alike_before_anything_is_written(tiny, built, tmp_pa
     adapter = write_adapter(tmp_path, tiny("llama"), extra=huge)
     for rank in range(4):
         with pytest.raises(llmc.LlmcError, match=r"layers\.1\.mlp\.up_proj .* too large for float16"):
-            slot_contents(load_graph(engine / f"rank-{rank}"), adapter)
+            SlotLayout(load_graph(engine / f"rank-{rank}")).prepare(adapter)
 
 
 def test_a_packed_product_takes_one_lora_and_nothing_folds_across_it(tiny, built):
