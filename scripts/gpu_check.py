@@ -36,11 +36,13 @@ def stages(out: Path, rehearse: bool) -> list[Stage]:
     tests += ["-m", "(kernels or gpu) and not (tensorrt or models or clients)"]
     if find_spec("xdist"):  # most of the time goes to compiling kernels
         tests += ["-n", str(min(12, len(os.sched_getaffinity(0)))), "--maxschedchunk", "2"]
+    llmc = "from llmc.cli import main; main()"
     if rehearse:
         tests += ["-p", "tests.ptx.plugin"]
+        llmc = f"from tests.ptx import gpu; gpu.install(); {llmc}"
     interpreted = {"TRITON_INTERPRET": "1"} if rehearse else {}
     return [
-        Stage("doctor", 0.17, ["-c", "from llmc.cli import main; main()", "doctor"], {}),
+        Stage("doctor", 0.17, ["-c", llmc, "doctor"], {}),
         Stage("tests", 0.55, tests, {}),
         Stage("benchmarks", 1.0, ["-m", "benchmarks.gpu", "headline", "--out", str(out / "benchmarks")], interpreted),
     ]

@@ -6,7 +6,8 @@ import numpy as np
 
 from llmc.weights.recipes import Array
 
-VOCABULARY, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, FEED_FORWARD = 256, 512, 4, 2, 128, 640
+# Packed, the matrices have only two shapes, so there are few kernels to compile.
+VOCABULARY, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, FEED_FORWARD = 1024, 512, 4, 2, 128, 512
 EPS, ROPE_THETA = 1e-5, 10_000.0
 FREQUENCIES = ROPE_THETA ** -(np.arange(0, HEAD_DIM, 2) / HEAD_DIM)
 NORMS = ("input_layernorm", "post_attention_layernorm", "norm")
@@ -20,7 +21,7 @@ MATRICES = {
     "down_proj": (HIDDEN, FEED_FORWARD),
     "lm_head": (VOCABULARY, HIDDEN),
 }
-# The `error` allowed, by the coarsest rounding on the way: about four times what correct kernels give.
+# The `error` allowed, by the coarsest rounding on the way: at least three times what correct kernels give.
 TOLERANCES = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 5e-2, "fp8": 0.35}
 
 

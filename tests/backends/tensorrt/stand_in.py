@@ -18,7 +18,6 @@ from llmc.backends.tensorrt.cut import Host, cut
 from llmc.backends.tensorrt.steps import profile_for
 from llmc.format.manifest import read_manifest, write_manifest
 from llmc.plugins_trt.schema import ONNX_DOMAIN
-from tests.plugins_trt.hosting import from_node, prepared
 
 
 class StandIn:
@@ -78,6 +77,8 @@ class _Plugin(onnx.reference.op_run.OpRun):
     op_domain = ONNX_DOMAIN
 
     def _run(self, *arrays, **attributes):
+        from tests.plugins_trt.hosting import from_node, prepared  # the rest of this file needs no TensorRT
+
         device = "cuda" if torch.cuda.is_available() else "cpu"
         inputs = [torch.from_numpy(array).contiguous().to(device) for array in arrays]
         outputs, enqueue = prepared(from_node(self.onnx_node), inputs)
