@@ -52,7 +52,7 @@ class Benchmark:
         folder = self.scratch / "checkpoint"
         if config["model_type"] in _WITHOUT_REFERENCE:  # the same kernel shapes, against ONNX Runtime
             write_random(folder, first_layers(config, min(2, config["num_hidden_layers"])), self.device)
-            self._record(llmc.build(folder, self.scratch / "engine", "cpu", force=True))
+            self._record(llmc.build(folder, self.scratch / "engine", "ort-cpu", force=True))
             self.build(folder)
             shutil.rmtree(folder)
             (self.scratch / "golden").unlink()
