@@ -6,30 +6,37 @@ model's `modeling_*.py` and what that imports, and a Python that has transformer
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from llmc.golden.record import record_file
+from llmc.format.prompt_files import Line
+from llmc.golden.golden_file import Golden, encode
+from llmc.golden.record import record_checkpoint
 from llmc.golden.reference import ReferenceOptions
-from tests.support.checkpoints import CONFIGS, SMOLLM2, random_prompts, write_checkpoint
+from llmc.golden.subject import Subject
+from tests.support.checkpoints import CONFIGS, FIVE, SMOLLM2, random_prompts, random_tensors, write_checkpoint
 
 FOLDER = Path(__file__).parent
+OWN_CODE = ("decilm", "internlm2")
 TEXTS = [
     "The harbour froze in January, and the ferries stayed in port until",
     "def mean(values):\n    return sum(values) /",
     [{"role": "user", "content": "Why does bread rise?"}],
     "Il pleuvait depuis trois jours quand le facteur arriva enfin au village, les poches pleines de lettres.",
 ]
+# The others leave out the record of each layer alone, which is most of a golden's size.
+_ALONE = ("llama", *FIVE, "mixtral", "bert", "smollm2-short")
 
 
-def named(prompts: list) -> dict:
-    return {f"Prompt {index}": prompt for index, prompt in enumerate(prompts)}
+def named(prompts: list) -> dict[str, Line]:
+    return {f"Prompt {index}": Line(index, prompt) for index, prompt in enumerate(prompts)}
 
 
-def record_tiny(name: str, code: Path | None, python: str | None) -> None:
+def record_tiny(name: str, code: Path | None = None, python: str | None = None, seed: int = 0) -> Golden:
     """Two short prompts, for the interpreter's sake. The longer crosses the windows, and decodes into a new block."""
-    values, prompts = CONFIGS[name], random_prompts(3, 16)
+    values, prompts = CONFIGS[name], random_prompts(3, 16, seed=seed)
     if marker := values.get("reward_token_id", "classification_out_size" in values and values["eos_token_id"]):
         prompts = [[*prompt[:-1], marker] for prompt in prompts]
     with tempfile.TemporaryDirectory() as scratch:
@@ -38,8 +45,14 @@ def record_tiny(name: str, code: Path | None, python: str | None) -> None:
             (module,) = code.glob("modeling_*.py")
             shutil.copytree(code, folder)
             values = values | {"auto_map": {"AutoModel": f"{module.stem}.{values['architectures'][0]}"}}
+        write_checkpoint(folder, values, random_tensors(values, seed))
         options = ReferenceOptions(trust_remote_code=bool(code), reference_python=python)
-        record_file(str(write_checkpoint(folder, values)), FOLDER / f"{name}.golden", options, named(prompts), 2)
+        return record_checkpoint(Subject(str(folder), options), named(prompts), 2, seed)
+
+
+def record_smollm2(short: bool, seed: int = 0) -> Golden:
+    prompts, new_tokens = ([TEXTS[0][:23]], 2) if short else (TEXTS, 4)
+    return record_checkpoint(Subject(SMOLLM2, ReferenceOptions()), named(prompts), new_tokens, seed)
 
 
 @click.command(help=__doc__)
@@ -47,12 +60,10 @@ def record_tiny(name: str, code: Path | None, python: str | None) -> None:
 @click.option("--code", type=click.Path(exists=True, path_type=Path), help="The upstream code of the named models.")
 @click.option("--reference-python")
 def main(names: tuple[str, ...], code: Path | None, reference_python: str | None) -> None:
-    for name in names or ["smollm2", *(name for name in CONFIGS if not name.startswith(("decilm", "internlm2")))]:
-        if name == "smollm2":
-            record_file(SMOLLM2, FOLDER / "smollm2.golden", ReferenceOptions(), named(TEXTS), 4)
-            record_file(SMOLLM2, FOLDER / "smollm2-short.golden", ReferenceOptions(), named([TEXTS[0][:23]]), 2)
-        else:
-            record_tiny(name, code, reference_python)
+    for name in names or ["smollm2", "smollm2-short", *(name for name in CONFIGS if not name.startswith(OWN_CODE))]:
+        is_tiny = name in CONFIGS
+        golden = record_tiny(name, code, reference_python) if is_tiny else record_smollm2(name.endswith("short"))
+        (FOLDER / f"{name}.golden").write_bytes(encode(golden if name in _ALONE else replace(golden, isolated=None)))
 
 
 if __name__ == "__main__":

@@ -9,9 +9,12 @@ from typing import Any
 import click
 
 from llmc.base.errors import CheckFailed, LlmcError
-from llmc.cli.inputs import FORMATS, read_prompts
 from llmc.cli.options import PATH, choice, engine_argument
-from llmc.format.options import DTYPE_NAMES, LoadOptions
+from llmc.cli.output import note
+from llmc.format.options import DTYPE_NAMES, POOLINGS, LoadOptions
+from llmc.format.prompt_files import FORMATS, read_prompts
+
+_TOLERANCES = ("float32", "float16", "bfloat16", "int8", "fp8", "int4")
 
 
 @click.group()
@@ -34,6 +37,9 @@ def golden() -> None:
 @click.option("--dtype", type=choice(DTYPE_NAMES[1:]), default="float32", help="What the reference computes in.")
 @click.option("--device", help="cpu, cuda, cuda:N, or auto for all GPUs.  [default: cpu; an engine's own]")
 @click.option("--lora", metavar="ADAPTER", help="Apply a PEFT adapter: a folder or a hub id.")
+@click.option("--pooling", type=choice(POOLINGS), help="For an engine built with this --pooling.")
+@click.option("--labels", metavar="A,B,...", help="For an engine built with these --labels.")
+@click.option("--max-seq-len", type=int, help="For an engine built with this --max-seq-len.")
 @click.option("--revision", help="A branch, tag or commit of a hub id.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own Python code as the reference.")
 @click.option("--reference-python", metavar="PYTHON", help="Run the reference in this Python, which needs no llmc.")
@@ -52,17 +58,14 @@ def record(model: str, out: Path, input_path: str | None, input_format: str, max
     from llmc.golden.reference import ReferenceOptions
     from llmc.golden.render import describe_source
 
-    prompts = None
+    lines = None
     if input_path is not None:
-        prompts = {}
-        for line in islice(read_prompts(input_path, input_format), MAX_PROMPTS + 1):
-            name = f"Line {line.number} of {'standard input' if input_path == '-' else input_path}"
-            if line.error:
-                raise LlmcError(f"{name}: {line.error}")
-            prompts[name] = line.prompt
-    recorded = record_file(model, out, ReferenceOptions(**options), prompts, max_tokens)
+        source = "standard input" if input_path == "-" else input_path
+        first_lines = islice(read_prompts(input_path, input_format), MAX_PROMPTS + 1)
+        lines = {f"Line {line.number} of {source}": line for line in first_lines}
+    recorded = record_file(model, out, ReferenceOptions(**options), lines, max_tokens)
     size = format_bytes(out.expanduser().stat().st_size)
-    click.echo(f"Recorded {out}, {size}: {describe_source(recorded.source)}.", err=True)
+    note(f"Recorded {out}, {size}: {describe_source(recorded.source)}.")
 
 
 @golden.command()
@@ -71,7 +74,8 @@ def record(model: str, out: Path, input_path: str | None, input_format: str, max
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw error by layer, as .png, .svg or .pdf.")
-@click.option("--tolerance-scale", type=float, default=1.0, help="Multiply the default tolerances.")
+@click.option("--tolerance", type=choice(_TOLERANCES), help="Apply this type's limits.  [default: the engine's own]")
+@click.option("--tolerance-scale", type=float, default=1.0, help="Multiply the limits.")
 @click.option("--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots.")
 @click.option("--device", help="cpu, cuda, cuda:N or a GPU's number.")
 @click.option("--max-batch-tokens", type=int, help="Tokens in one step; fewer take less memory.")
@@ -81,11 +85,12 @@ def check(
     as_json: bool,
     junit: Path | None,
     plot: Path | None,
+    tolerance: str | None,
     tolerance_scale: float,
     adapter: Path | None,
     **load: Any,
 ) -> None:
-    """Compare the engine in DIR with GOLDEN, and name the first layer that diverges. A failure exits with 1.
+    """Compare the engine in DIR with GOLDEN, and name the first stage that diverges. A failure exits with 1.
 
     \b
     Example:
@@ -99,14 +104,15 @@ def check(
     files = [path.expanduser().resolve() for path in (golden_path, junit, plot) if path]
     if len(set(files)) < len(files):
         raise LlmcError("GOLDEN, --junit and --plot must be different files.")
-    expected, plot_format = read_golden(golden_path.expanduser()), render.plot_format(plot) if plot else ""
+    expected = read_golden(golden_path.expanduser())
+    plot_format = render.plot_format(plot) if plot else ""
     with ExitStack() as stack:
         xml, image = (path and stack.enter_context(staged_file(path)) for path in (junit, plot))
-        report = check_engine(folder, expected, LoadOptions(**load), adapter, tolerance_scale)
+        report = check_engine(folder, expected, LoadOptions(**load), adapter, tolerance_scale, tolerance)
         if xml:
             xml.write(render.junit(report))
         if image:
             image.write(render.plot(report, plot_format))
-    click.echo(json.dumps(report.as_json()) if as_json else f"{render.table(report)}\n{report.summary}")
+    click.echo(json.dumps(report.as_json()) if as_json else render.text(report))
     if not report.passed:
-        raise CheckFailed(f"{folder} departs from {golden_path} at {report.failures[0].stage}.")
+        raise CheckFailed(f"{folder} departs from {golden_path} at {report.first_bad_stage}.")

@@ -14,20 +14,24 @@ from llmc.base.files import read_json
 from llmc.base.records import checksum, from_json
 from llmc.base.version import VERSION
 from llmc.format.manifest import Manifest
-from llmc.format.options import DTYPE_NAMES, POOLINGS, QUANTIZATIONS
+from llmc.format.options import DTYPE_NAMES, QUANTIZATIONS
+from llmc.golden import isolated
 from llmc.golden.case import Case
+from llmc.golden.isolated import Isolated
+from llmc.golden.samples import KINDS
+from llmc.golden.settings import Settings
 from llmc.golden.sketch import SKETCH_WIDTH, TOP_TOKENS
 
 FORMAT = "llmc-golden"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FORMAT_1_POOLINGS = ("last", "mean", "first")
 MAX_PROMPTS = 64
 MAX_NEW_TOKENS = 64
-_TOKEN_LISTS = ("prompt", "continuation", "positions")
 _HEADER = ("model", "source", "versions", "tensors")
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelOutline:
     """What an engine must share with a golden to be compared with it at all."""
 
     architecture: str
@@ -37,13 +41,14 @@ class Model:
     labels: int
 
     @staticmethod
-    def of(manifest: Manifest) -> "Model":
+    def of(manifest: Manifest) -> "ModelOutline":
         labels = len(manifest.classifier.labels) if manifest.classifier else 0
-        return Model(manifest.architecture, manifest.layers, manifest.hidden_size, manifest.vocab_size, labels)
+        sizes = (manifest.layers, manifest.hidden_size, manifest.vocab_size)
+        return ModelOutline(manifest.architecture, *sizes, labels)
 
 
 @dataclass(frozen=True)
-class Source:
+class Provenance:
     """What computed the outputs, and how exactly."""
 
     kind: str  # transformers, remote-code, composed or engine
@@ -54,11 +59,12 @@ class Source:
     quantized_for: str | None = None  # the target, where llmc rounded the weights
     rounds_activations: bool = False
     rounds_cache: bool = False
+    calibrated_on: str | None = None
 
     @staticmethod
-    def of(manifest: Manifest) -> "Source":
-        adapter = manifest.options.get("lora")
-        return Source(
+    def of(manifest: Manifest) -> "Provenance":
+        adapter, calibration = manifest.options.get("lora"), manifest.options.get("calibrate")
+        return Provenance(
             "engine",
             short_name(manifest.source),
             adapter and short_name(adapter),
@@ -67,16 +73,19 @@ class Source:
             manifest.target if manifest.options.get("quantize") else None,
             manifest.rounds_activations,
             manifest.kv_dtype == "fp8",
+            calibration and Path(calibration).name,
         )
 
 
 @dataclass(frozen=True)
 class Golden:
-    model: Model
-    source: Source
+    model: ModelOutline
+    source: Provenance
     versions: dict[str, str]
     tensors: dict[str, str]  # CRC-32 of each checkpoint tensor
     cases: list[Case]
+    settings: Settings | None = None  # None in format 1
+    isolated: Isolated | None = None  # only from a checkpoint's reference in float32
 
 
 def short_name(model: str) -> str:
@@ -90,18 +99,22 @@ def _stored_type(name: str) -> str:
 
 
 def encode(golden: Golden) -> bytes:
-    def stored(name: str, value: Any) -> Any:
-        return value if name in _TOKEN_LISTS else base64.b64encode(value.astype(_stored_type(name)).tobytes()).decode()
+    def stored(record: dict[str, Any]) -> dict[str, Any]:
+        arrays = {name: value for name, value in record.items() if isinstance(value, np.ndarray)}
+        data = {name: array.astype(_stored_type(name)).tobytes() for name, array in arrays.items()}
+        return record | {name: base64.b64encode(value).decode() for name, value in data.items()}
 
     def lines(items: list[str]) -> str:
         return "\n" + ",\n".join(items) + "\n"
 
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(golden)}
-    cases = [{name: stored(name, value) for name, value in case.items()} for case in content.pop("cases")]
+    content["isolated"] = content["isolated"] and stored(content["isolated"])
+    cases = [stored(case) for case in content.pop("cases")]
     content["checksum"] = checksum({**content, "cases": cases})
     # A line for each key and each case, so that a review shows what a new recording changed.
     header = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
-    return ("{" + lines([*header, f'"cases": [{lines([json.dumps(case) for case in cases])}]']) + "}\n").encode()
+    listed = lines([json.dumps(case) for case in cases])
+    return ("{" + lines([*header, f'"cases": [{listed}]']) + "}\n").encode()
 
 
 def read_golden(path: Path) -> Golden:
@@ -111,10 +124,10 @@ def read_golden(path: Path) -> Golden:
         raise LlmcError(f"{error} Give a whole file from `llmc golden record`.") from None
     if content.get("format") != FORMAT:
         raise LlmcError(f"{path} is not an llmc golden. Make one with `llmc golden record MODEL -o GOLDEN`.")
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in (1, FORMAT_VERSION):
         raise LlmcError(
             f"{path} has golden format version {brief(content.get('format_version'))}, and llmc {VERSION} "
-            f"reads version {FORMAT_VERSION}. Upgrade llmc, or record the golden again."
+            f"reads versions up to {FORMAT_VERSION}. Upgrade llmc, or record the golden again."
         )
     try:
         if content.get("checksum") != checksum(content):
@@ -131,45 +144,94 @@ def _expect(sound: object, key: str) -> None:
 
 def _decode(content: dict[str, Any]) -> Golden:
     header = from_json(Golden, {key: content.get(key) for key in _HEADER} | {"cases": []})
-    model, source = header.model, header.source
+    model, source, cases = header.model, header.source, content.get("cases")
     _expect(min(model.layers, model.hidden_size, model.vocab_size) > 0 and model.labels >= 0, "model")
     _expect(source.dtype in DTYPE_NAMES[1:] and source.quantization in (None, *QUANTIZATIONS), "source")
-    _expect(isinstance(content.get("cases"), list) and 0 < len(content["cases"]) <= MAX_PROMPTS, "cases")
-    return replace(header, cases=[_case(stored, model) for stored in content["cases"]])
+    _expect(isinstance(cases, list) and 0 < len(cases) <= MAX_PROMPTS, "cases")
+    _expect(all(isinstance(case, dict) for case in content["cases"]), "cases")
+    if content["format_version"] == 1:
+        later = {"token_types": [], "margins": ""}
+        cases = [_case(_Fields(later | case), model, len(FORMAT_1_POOLINGS)) for case in content["cases"]]
+        return replace(header, cases=cases)
+    cases = [_case(_Fields(case), model, 1) for case in content["cases"]]
+    has_head = bool(model.labels or cases[0].continuation)
+    alone = None if content.get("isolated") is None else _isolated(content["isolated"], model, has_head)
+    return replace(header, cases=cases, settings=_settings(content.get("settings")), isolated=alone)
 
 
-def _case(stored: Any, model: Model) -> Case:
-    def numbers(key: str, end: int) -> list[int]:
-        values = stored.get(key)
+class _Fields:
+    """Reads the lists and arrays of one JSON object."""
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        self._stored = stored
+
+    def numbers(self, key: str, end: int) -> list[int]:
+        values = self._stored.get(key)
         _expect(isinstance(values, list) and all(type(value) is int and 0 <= value < end for value in values), key)
-        return list(values)
+        return list(self._stored[key])
 
-    def array(key: str, *shape: int) -> Any:
-        _expect(isinstance(stored.get(key), str) and stored[key].isascii(), key)
-        data = base64.b64decode(stored[key], validate=True)
+    def array(self, key: str, *shape: int) -> Any:
+        text = self._stored.get(key)
+        _expect(isinstance(text, str) and text.isascii(), key)
+        data = base64.b64decode(self._stored[key], validate=True)
         _expect(len(data) == 4 * math.prod(shape), key)
         values = np.frombuffer(data, _stored_type(key)).reshape(shape)
         _expect(np.isfinite(values).all(), key)
         return values
 
-    _expect(isinstance(stored, dict), "cases")
-    prompt, continuation = numbers("prompt", model.vocab_size), numbers("continuation", model.vocab_size)
+    def margins(self, layers: int, *shape: int) -> Any:
+        return self.array("margins", layers if self._stored.get("margins") else 0, *shape)
+
+
+def _case(fields: _Fields, model: ModelOutline, embeddings: int) -> Case:
+    prompt = fields.numbers("prompt", model.vocab_size)
     _expect(prompt, "prompt")
+    token_types = fields.numbers("token_types", 2)
+    _expect(len(token_types) in (0, len(prompt)), "token_types")
+    continuation = fields.numbers("continuation", model.vocab_size)
     _expect(len(continuation) <= MAX_NEW_TOKENS, "continuation")
-    positions = numbers("positions", len(prompt) + max(len(continuation) - 1, 0))
+    positions = fields.numbers("positions", len(prompt) + max(len(continuation) - 1, 0))
     _expect(positions == sorted(set(positions)) and len(prompt) - 1 in positions, "positions")
     steps, best = len(continuation), min(TOP_TOKENS, model.vocab_size)
-    tokens = array("top_tokens", steps, best)
+    tokens = fields.array("top_tokens", steps, best)
     _expect(((tokens >= 0) & (tokens < model.vocab_size)).all(), "top_tokens")
     return Case(
         prompt,
+        token_types,
         continuation,
         positions,
-        taps=array("taps", 1 + model.layers, len(positions), SKETCH_WIDTH),
-        hidden=array("hidden", positions.index(len(prompt) - 1) + 1, SKETCH_WIDTH),
-        embeddings=array("embeddings", len(POOLINGS), SKETCH_WIDTH),
-        logits=array("logits", steps, SKETCH_WIDTH),
+        taps=fields.array("taps", 1 + model.layers, len(positions), SKETCH_WIDTH),
+        hidden=fields.array("hidden", positions.index(len(prompt) - 1) + 1, SKETCH_WIDTH),
+        embeddings=fields.array("embeddings", embeddings, SKETCH_WIDTH),
+        logits=fields.array("logits", steps, SKETCH_WIDTH),
         top_tokens=tokens,
-        top_logprobs=array("top_logprobs", steps, best + 1),
-        scores=array("scores", model.labels),
+        top_logprobs=fields.array("top_logprobs", steps, best + 1),
+        scores=fields.array("scores", model.labels),
+        margins=fields.margins(model.layers, len(positions)),
+    )
+
+
+def _settings(stored: object) -> Settings:
+    settings = from_json(Settings, stored)
+    for sample in settings.samples:
+        _expect(sample.kind in KINDS and sample.input and sample.ids is not None, "samples")
+        _expect(all(0 <= token < 1 << 31 for token in sample.ids or ()), "samples")
+        if sample.kind != "chat":
+            _expect([type(part) for part in sample.input] == [str] * (1 + (sample.kind == "pair")), "samples")
+    for sentence in settings.sentences:
+        _expect(len(sentence.sketch) == SKETCH_WIDTH and sentence.tokens > 0, "sentences")
+    return settings
+
+
+def _isolated(stored: Any, model: ModelOutline, has_head: bool) -> Isolated:
+    _expect(isinstance(stored, dict) and type(stored.get("seed")) is int, "isolated")
+    _expect(stored.get("magnitudes") in (isolated.MAGNITUDES, isolated.NORMALISED_MAGNITUDES), "magnitudes")
+    fields, rows = _Fields(stored), (isolated.PROMPTS, isolated.TOKENS)
+    return Isolated(
+        stored["seed"],
+        stored["magnitudes"],
+        states=fields.array("states", model.layers + 1, *rows, SKETCH_WIDTH),
+        heads=fields.array("heads", isolated.PROMPTS * has_head, SKETCH_WIDTH),
+        margins=fields.margins(model.layers, *rows),
+        rounding=fields.array("rounding", model.layers + 1 + has_head, len(isolated.MAGNITUDES)),
     )

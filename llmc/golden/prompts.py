@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from llmc.base.errors import LlmcError, errors_about, warn
+from llmc.base.errors import LlmcError, errors_about, some, warn
+from llmc.format.graph import inputs
 from llmc.format.manifest import Manifest
+from llmc.format.prompt_files import Line
+from llmc.golden.case import Task
 from llmc.golden.golden_file import MAX_PROMPTS
-from llmc.ops import Attention, PagedAttention, op_of
-from llmc.text.prompts import PromptReader
+from llmc.ops import Attention, PagedAttention, Spec, op_of
+from llmc.text.options import TextOptions
+from llmc.text.prompts import Prompt, PromptReader
 
 _EDGES = (16, 64, 128)  # of cache blocks and attention tiles
 _LENGTHS = (5, 14, 62, 135)  # decoding crosses the first two edges, and a prefill crosses all
@@ -20,66 +22,73 @@ _MAX_WINDOW = 8192
 _LONG_PROMPT = 1024
 _KEPT_POSITIONS = 100  # over all prompts; each takes 176 bytes a layer
 
-
-@dataclass(frozen=True)
-class Task:
-    """One prompt for a reference to run."""
-
-    prompt: list[int]
-    new_tokens: int
-    positions: list[int]
+Lines = Mapping[str, Line] | None  # the user's prompts by the names that messages call them, or None for the default
 
 
-def attention_windows(graphs: Iterable[ir.Graph]) -> list[int]:
-    ops = (op_of(node) for graph in graphs for node in graph if node.op_type.endswith("Attention"))
-    return sorted({op.window for op in ops if isinstance(op, Attention | PagedAttention) and op.window})
-
-
-def plan_tasks(
-    manifest: Manifest, windows: list[int], reader: PromptReader, given: Mapping[str, Any] | None, new_tokens: int
-) -> list[Task]:
-    """`given` holds the user's prompts, under the names that messages call them by."""
+def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_tokens: int) -> list[Task]:
+    manifest, windows = reader.manifest, _attention_windows(graphs)
     head = next(head for head in ("generate", "classify", "hidden") if head in manifest.heads)
     if head != "generate":
         new_tokens = 0
     if given is None:
-        prompts = _default_prompts(manifest, windows, manifest.max_seq_len - min(new_tokens, 2))
+        lengths = _default_lengths(windows, manifest.max_seq_len - min(new_tokens, 2))
+        prompts = [_random_prompt(manifest, length, _has_two_token_types(graphs[0])) for length in lengths]
     elif 0 < len(given) <= MAX_PROMPTS:
-        prompts = [_tokens(reader, head, name, prompt) for name, prompt in given.items()]
+        prompts = [_read(reader, head, name, line) for name, line in given.items()]
     else:
         raise LlmcError(f"A golden holds 1 to {MAX_PROMPTS} prompts, and the input has {'more' if given else 'none'}.")
     tasks = []
+    quota = max(4, _KEPT_POSITIONS // len(prompts))
     for prompt in prompts:
-        # The reference has no cache, so each new token costs it a pass over the whole prompt.
-        count = min(new_tokens, manifest.max_seq_len - len(prompt), 2 if len(prompt) > _LONG_PROMPT else new_tokens)
-        quota = max(4, _KEPT_POSITIONS // len(prompts))
-        tasks.append(Task(prompt, count, _positions(len(prompt), count, [*windows, *_EDGES], quota)))
+        length = len(prompt.tokens)
+        count = min(new_tokens, manifest.max_seq_len - length)
+        if length > _LONG_PROMPT:  # the reference has no cache, so each new token costs it a pass over the prompt
+            count = min(count, 2)
+        positions = _positions(length, count, [*windows, *_EDGES], quota)
+        types = prompt.token_types if any(prompt.token_types or ()) and _has_two_token_types(graphs[0]) else None
+        tasks.append(Task(prompt.tokens, count, positions, types))
     return tasks
 
 
-def _tokens(reader: PromptReader, head: str, name: str, given: Any) -> list[int]:
+def _attention_windows(graphs: Iterable[ir.Graph]) -> list[int]:
+    ops = (op_of(node) for graph in graphs for node in graph if node.op_type.endswith("Attention"))
+    return sorted({op.window for op in ops if isinstance(op, Attention | PagedAttention) and op.window})
+
+
+def _has_two_token_types(graph: ir.Graph) -> bool:
+    lookups = [use.node for value in graph.inputs if value.name == "token_types" for use in value.uses()]
+    return any(Spec.of(inputs(node)[2]).shape[0] > 1 for node in lookups)
+
+
+def _read(reader: PromptReader, head: str, name: str, line: Line) -> Prompt:
     with errors_about(name):
-        prompt = reader.read(given, head)
+        if line.error:
+            raise LlmcError(line.error)
+        if others := sorted(line.params.keys() - {"tools"}):
+            raise LlmcError(f"A golden's prompts may have `tools`, but not {some(others)}. Remove that.")
+        prompt = reader.read(line.prompt, head, options=TextOptions(**line.params))
         reader.score_position(prompt)
-    return prompt.tokens
+    return prompt
 
 
-def _default_prompts(manifest: Manifest, windows: list[int], room: int) -> list[list[int]]:
+def _default_lengths(windows: list[int], room: int) -> list[int]:
     lengths = [*_LENGTHS]
     for window in windows:
         if window > _MAX_WINDOW and window + 2 <= room:
             warn(f"No default prompt crosses the attention window of {window} tokens. Give a longer one with --input.")
         elif max(lengths) < window + 2 <= room:
             lengths.append(window + 8)
+    return sorted({max(1, min(length, room)) for length in lengths})
+
+
+def _random_prompt(manifest: Manifest, length: int, as_pair: bool) -> Prompt:
     # Both ends of a vocabulary hold special tokens, some of which were never trained.
     low, high = min(256, manifest.vocab_size // 32), max(manifest.vocab_size * 9 // 10, 1)
-    prompts = []
-    for length in sorted({max(1, min(length, room)) for length in lengths}):
-        noise = np.frombuffer(hashlib.shake_128(f"prompt {length}".encode()).digest(4 * length), "<u4")
-        prompts.append((low + noise % (high - low)).tolist())
-        if manifest.classifier and manifest.classifier.append is not None:
-            prompts[-1][-1] = manifest.classifier.append
-    return prompts
+    noise = np.frombuffer(hashlib.shake_128(f"prompt {length}".encode()).digest(4 * length), "<u4")
+    tokens = (low + noise % (high - low)).tolist()
+    if manifest.classifier and manifest.classifier.append is not None:
+        tokens[-1] = manifest.classifier.append
+    return Prompt(tokens, token_types=[int(place > length // 2) for place in range(length)] if as_pair else None)
 
 
 def _positions(length: int, new_tokens: int, edges: list[int], quota: int) -> list[int]:

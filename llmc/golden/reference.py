@@ -3,7 +3,7 @@
 import gc
 import json
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from llmc.base.errors import LlmcError, brief
 from llmc.base.extras import require
 from llmc.base.files import read_json
 from llmc.format.options import DTYPE_NAMES
-from llmc.golden.case import Outputs
+from llmc.weights.recipes import Array
 
-_RECORDER = Path(__file__).with_name("recorder.py")
+_RECORDER = Path(__file__).with_name("recorder")
 OLD_CODE = (
     "Code written for transformers 4 needs an environment that has it: "
     "pip install torch transformers==4.44.2 einops there, and pass --reference-python ENV/bin/python."
@@ -34,18 +34,22 @@ class ReferenceOptions:
     reference_python: str | None = None
     lora: str | None = None
     revision: str | None = None
+    pooling: str | None = None
+    labels: Sequence[str] | str | None = None
+    max_seq_len: int | None = None
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, DTYPE_NAMES[1:])
 
 
-def run_recorder(request: dict[str, Any], scratch: Path, python: str | None) -> dict[str, str]:
-    """Leaves the outputs in `scratch`, and returns the versions that computed them."""
+def run_recorder(request: dict[str, Any], scratch: Path, python: str | None) -> dict[str, Any]:
+    """Leaves the arrays in `scratch`, and returns the rest."""
     (scratch / "request.json").write_text(json.dumps(request))
     if python:
         _run_elsewhere(python, scratch)
     else:
-        for module in ("torch", "transformers", *(["peft"] if request["adapter"] else [])):
+        modules = ["torch", "transformers"] + ["peft"] * bool(request["adapter"])
+        for module in modules + ["sentence_transformers"] * bool(request["sentences"]):
             require(module, "golden", "Recording from a checkpoint")
         from llmc.golden.recorder import record
 
@@ -54,15 +58,16 @@ def run_recorder(request: dict[str, Any], scratch: Path, python: str | None) -> 
     result = read_json(scratch / "result.json")
     if "error" in result:
         advice = OLD_CODE if request["kind"] == "remote-code" else "For a large model, see --dtype and --device."
+        if request["sentences"]:
+            advice += " With --pooling, the recording does without sentence-transformers."
         raise LlmcError(f"The reference {request['class']} failed {result['error'].rstrip('.')}. {advice}")
-    return dict(result["versions"])
+    return result
 
 
 def _run_elsewhere(python: str, scratch: Path) -> None:
+    command = [Path(python).expanduser(), _RECORDER, scratch]
     try:
-        done = subprocess.run(
-            [Path(python).expanduser(), _RECORDER, scratch], stdin=subprocess.DEVNULL, capture_output=True, check=False
-        )
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:
         raise LlmcError(f"Cannot run {python}: {error.strerror}. Give --reference-python ENV/bin/python.") from None
     if not (scratch / "result.json").exists():
@@ -71,8 +76,6 @@ def _run_elsewhere(python: str, scratch: Path) -> None:
         raise LlmcError(f"{python} did not finish the recording ({cause}). It needs torch and transformers.")
 
 
-def recorded_outputs(scratch: Path, count: int) -> Iterator[Outputs]:
-    for index in range(count):
-        with np.load(scratch / f"{index}.npz") as arrays:
-            parts = {name: arrays[name] for name in ("taps", "hidden", "logits", "scores")}
-            yield Outputs(arrays["continuation"].tolist(), **parts)
+def read_arrays(path: Path) -> dict[str, Array]:
+    with np.load(path) as stored:
+        return dict(stored)

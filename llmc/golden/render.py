@@ -5,10 +5,11 @@ import math
 from pathlib import Path
 from xml.etree import ElementTree
 
-from llmc.base.errors import LlmcError
+from llmc.base.errors import LlmcError, printable
 from llmc.base.extras import require
-from llmc.golden.golden_file import Source
-from llmc.golden.report import PATHS, Report
+from llmc.golden.golden_file import Provenance
+from llmc.golden.report import Report
+from llmc.golden.results import PATHS, Result
 
 _KINDS = {
     "transformers": "transformers",
@@ -19,53 +20,65 @@ _KINDS = {
 _PLOT_FORMATS = ("png", "svg", "pdf")
 
 
-def _printable(text: str) -> str:
-    """Names come from files, and must not steer a terminal or break XML."""
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
-def describe_source(source: Source) -> str:
+def describe_source(source: Provenance) -> str:
     adapter = f" with {source.adapter}" if source.adapter else ""
-    return _printable(f"{source.name}{adapter}, computed in {source.dtype} by {_KINDS.get(source.kind, source.kind)}")
+    kind = _KINDS.get(source.kind, source.kind)
+    return printable(f"{source.name}{adapter}, computed in {source.dtype} by {kind}")
 
 
-def table(report: Report) -> str:
-    """Mean relative error by stage and path, then the worst row and the scale error of any path."""
+def text(report: Report) -> str:
+    """The verdict, the table, and then what the table has no column for."""
+    lines = [report.summary, "", *_table(report), ""]
+    for finding in report.findings:
+        lines += [f"{finding.stage}: FAIL: {fault}" for fault in finding.faults]
+    if same := [finding.stage for finding in report.findings if not finding.faults]:
+        lines.append(f"The same as the golden's: {', '.join(same)}.")
+    lines += [f"Golden: {describe_source(report.reference)}.", *report.notes]
+    return "\n".join(map(printable, lines))
 
-    def number(value: float) -> str:
-        return f"{value:.1e}" if math.isfinite(value) else "NaN"
 
-    def largest(values: list[float]) -> str:
-        return number(max(values, key=lambda value: math.inf if math.isnan(value) else abs(value))) if values else "-"
+def _largest(values: list[float]) -> str:
+    if not values:
+        return "-"
+    return f"{max(values, key=abs):.1e}" if all(map(math.isfinite, values)) else "NaN"
 
+
+def _table(report: Report) -> list[str]:
+    """Mean relative error by stage and path, the largest of the other measures on any path, and the bias alone."""
     paths = [path for path in PATHS if any(result.path == path for result in report.results)]
     extras = [name for name in ("worst", "scale", "kl") if any(name in result.values for result in report.results)]
-    limits = [number(getattr(report.tolerance, name)) for name in ["mean"] * len(paths) + extras]
-    rows = [["stage", *paths, *extras, ""]]
-    for stage, results in report.by_stage().items():
-        means = {result.path: number(result.values["mean"]) for result in results}
-        others = [largest([result.values[name] for result in results if name in result.values]) for name in extras]
-        verdict = "FAIL" if any(result.faults for result in results) else ""
-        rows.append([stage, *(means.get(path, "-") for path in paths), *others, verdict])
-    rows.append(["limit", *limits, ""])
+    alone = ["bias alone", "its limit"] if report.alone else []
+    rows = [["stage", *paths, *extras, *alone, ""]]
+    for stage, entries in report.stages.items():
+        results = [entry for entry in entries if isinstance(entry, Result)]
+        cells = [[result.values["mean"] for result in results if result.path == path] for path in paths]
+        cells += [[result.values[name] for result in results if name in result.values] for name in extras]
+        if alone:
+            own = [result for result in results if result.path == "alone"]
+            cells += [[result.values["bias"] for result in own], [result.limits["bias"] for result in own]]
+        if results:
+            rows.append([stage, *map(_largest, cells), "FAIL" if any(entry.faults for entry in entries) else ""])
+    for after_tie in sorted({result.after_tie for result in report.results}):
+        tolerance = report.bar.tolerance(after_tie)
+        limits = [f"{getattr(tolerance, name):.1e}" for name in ["mean"] * len(paths) + extras]
+        rows.append(["after a tie" if after_tie else "limit", *limits, *[""] * len(alone), ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-    lines += ["", f"Golden: {describe_source(report.reference)}. Limits are for {' + '.join(report.roundings)}."]
-    if tokens := report.same_tokens:
-        lines.append(f"The engine's own choice was the golden's token at {sum(tokens)} of {len(tokens)} steps.")
-    return "\n".join([*lines, *map(_printable, report.notes)])
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
 
 
 def junit(report: Report) -> bytes:
     """A test case for each stage on each path."""
-    counts = {"tests": str(len(report.results)), "failures": str(len(report.failures)), "errors": "0"}
+    entries = [entry for stage in report.stages.values() for entry in stage]
+    counts = {"tests": str(len(entries)), "failures": str(len(report.failures)), "errors": "0"}
     root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=_printable(f"llmc golden {report.engine.name}"))
-    for result in report.results:
-        case = ElementTree.SubElement(suite, "testcase", classname=f"golden.{result.path}", name=result.stage)
-        if result.faults:
-            ElementTree.SubElement(case, "failure", message="; ".join(result.faults)).text = report.summary
-    ElementTree.SubElement(suite, "system-out").text = f"{table(report)}\n{report.summary}"
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(f"llmc golden {report.engine.name}"))
+    for entry in entries:
+        path = entry.path + " after a tie" * entry.after_tie if isinstance(entry, Result) else "settings"
+        case = ElementTree.SubElement(suite, "testcase", classname=f"golden.{path}", name=entry.stage)
+        if entry.faults:
+            failure = ElementTree.SubElement(case, "failure", message=printable("; ".join(entry.faults)))
+            failure.text = printable(report.summary)
+    ElementTree.SubElement(suite, "system-out").text = text(report)
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 
@@ -81,19 +94,24 @@ def plot_format(path: Path) -> str:
 def plot(report: Report, format: str) -> bytes:
     from matplotlib.figure import Figure
 
-    stages = list(report.by_stage())
+    stages = list(report.stages)
     figure = Figure(figsize=(max(8, len(stages) / 5), 4.8), layout="constrained")
     axes = figure.subplots()
-    for path, marker in zip(PATHS, "os^vD", strict=True):
-        if results := [result for result in report.results if result.path == path]:
-            means = [max(result.values["mean"], 1e-9) for result in results]  # 0 has no place on a log scale
-            axes.plot([stages.index(result.stage) for result in results], means, marker=marker, ms=4, label=path)
-    axes.axhline(report.tolerance.mean, color="grey", linestyle="--", label="limit")
+    for path, marker in zip((*PATHS, "alone"), "os^vD*", strict=True):
+        results = [result for result in (*report.results, *report.alone) if result.path == path]
+        measure = "bias" if path == "alone" else "mean"
+        # 0 has no place on a log scale.
+        points = sorted((stages.index(result.stage), max(result.values[measure], 1e-9)) for result in results)
+        if points:
+            axes.plot(*zip(*points, strict=True), marker=marker, ms=4, label=path)
+    axes.axhline(report.bar.tolerance().mean, color="grey", linestyle="--", label="limit")
     title = "Passed"
     if report.failures:
         first = report.failures[0]
-        axes.axvspan(stages.index(first.stage) - 0.4, stages.index(first.stage) + 0.4, color="red", alpha=0.15)
-        title = f"First divergence: {first.stage}" + ("" if first.finite else " (NaN or infinity)")
+        place = stages.index(first.stage)
+        axes.axvspan(place - 0.4, place + 0.4, color="red", alpha=0.15)
+        broken = isinstance(first, Result) and not first.finite
+        title = f"First divergence: {first.stage}" + " (NaN or infinity)" * broken
     axes.set_xticks(range(len(stages)), stages, rotation=90)
     axes.set(yscale="log", ylabel="mean relative error", title=title)
     figure.legend(loc="outside right upper")

@@ -1,16 +1,15 @@
-"""Runs prompts through an engine's own scheduler and executor, and keeps what every layer computes."""
+"""Runs prompts through an engine as any request runs, with every layer's output exposed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from llmc.format.manifest import Manifest
 from llmc.format.options import LoadOptions
-from llmc.golden.prompts import Task
-from llmc.runtime.handle import Handle
 from llmc.runtime.jobs import NotFinite
 from llmc.runtime.probe import Observation
 from llmc.runtime.requests import ProbeRequest, ReadRequest
@@ -18,55 +17,35 @@ from llmc.runtime.runtime import Runtime
 from llmc.weights.recipes import Array
 
 
-class Probe(Observation):
-    """A greedy request that goes on with the `forced` tokens. `Replay.run` fills in what it saw."""
-
-    def __init__(self, replay: "Replay", task: Task, forced: Sequence[int] = (), hidden: bool = False) -> None:
-        self.request = ProbeRequest(
-            task.prompt, task.new_tokens, forced, task.positions, hidden, replay.max_chunk, replay.adapter
-        )
-
-
 class Replay:
     def __init__(self, runtime: Runtime, adapter: str | None) -> None:
-        self.runtime, self.manifest, self.adapter = runtime, runtime.manifest, adapter
-        self.max_chunk: int | None = None
+        self.manifest = runtime.manifest
+        self._runtime, self._adapter = runtime, adapter
 
-    def run(self, probes: list[Probe]) -> list[Probe]:
+    def run(self, requests: Sequence[ProbeRequest]) -> list[Observation]:
         """All at once, so that they share steps."""
-        for probe, handle in zip(probes, self.runtime.submit_all([probe.request for probe in probes]), strict=True):
-            vars(probe).update(vars(handle.result()))
-        return probes
+        handles = self._runtime.submit_all([replace(request, adapter=self._adapter) for request in requests])
+        return [handle.result() for handle in handles]
 
-    def read(self, head: str, prompts: list[list[int]]) -> list[Array]:
+    def read(self, head: str, prompts: Sequence[Any]) -> list[Array]:
         """What `embed` or `classify` serves for one batch. An answer that is refused as not finite is NaN."""
-        classifier = self.manifest.classifier
-        width = len(classifier.labels) if classifier and head == "classify" else self.manifest.embedding_size
-
-        def result(handle: Handle) -> Array:
+        answers = []
+        for handle in self._runtime.submit_all([ReadRequest(head, given, adapter=self._adapter) for given in prompts]):
             try:
-                return np.asarray(handle.result())
+                answers.append(handle.result())
             except NotFinite:
-                return np.full(width, np.nan)
-
-        requests = [ReadRequest(head, prompt, adapter=self.adapter) for prompt in prompts]
-        return list(map(result, self.runtime.submit_all(requests)))
-
-    @contextmanager
-    def steps_of(self, tokens: int) -> Iterator[None]:
-        """Probes made in the block are computed in chunks of this many tokens."""
-        self.max_chunk = tokens
-        yield
-        self.max_chunk = None
+                classifier = self.manifest.classifier if head == "classify" else None
+                answers.append(np.full(len(classifier.labels) if classifier else 1, np.nan))
+        return answers
 
 
 @contextmanager
 def replaying(
-    folder: Path, manifest: Manifest, tasks: list[Task], load: LoadOptions, adapter: Path | None
+    folder: Path, manifest: Manifest, lengths: list[int], load: LoadOptions, adapter: Path | None
 ) -> Iterator[Replay]:
-    """The engine with its taps exposed, and no more cache or captured batch sizes than the tasks need."""
-    tokens = sum(len(task.prompt) + task.new_tokens + manifest.block_size for task in tasks)
-    load = replace(load, taps=True, prefix_caching=False, kv_cache_tokens=tokens, max_batch_size=len(tasks))
+    """The engine with no more cache or captured batch sizes than sequences of these lengths need."""
+    tokens = sum(length + manifest.block_size for length in lengths)
+    load = replace(load, taps=True, prefix_caching=False, kv_cache_tokens=tokens, max_batch_size=len(lengths))
     with Runtime(folder, load) as runtime:
         if adapter:
             runtime.adapters.load("golden", adapter)

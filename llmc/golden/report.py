@@ -1,142 +1,115 @@
-"""The verdict of a check: each stage on each path against the tolerance, and the first that fails."""
+"""The verdict of a check: every stage in the order of a request's way, and the first that fails."""
 
 import math
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from llmc.golden.golden_file import Provenance
+from llmc.golden.results import Result
+from llmc.golden.settings import Finding
+from llmc.golden.tolerances import Bar
 
-from llmc.golden.golden_file import Source
-from llmc.golden.measures import Errors
-from llmc.golden.tolerances import Tolerance
-
-PATHS = ("prefill", "decode", "chunked prefill", "batch prefill", "batch decode")
-_LEAST_ROWS = 8
-_HEADS = ("final norm", "logits", "embed", "scores")
-_LABELS = {"mean": "mean error", "worst": "worst error", "scale": "scale error", "kl": "KL divergence"}
-
-
-@dataclass(frozen=True)
-class Result:
-    """One stage on one path. `values` has the fields of Tolerance that apply to it."""
-
-    stage: str
-    layer: int  # the embedding counts as layer 0, and the heads as one past the last
-    path: str
-    rows: int
-    values: dict[str, float]
-    tolerance: Tolerance
-    sampled_wrongly: bool
-
-    @property
-    def finite(self) -> bool:
-        return all(map(math.isfinite, self.values.values()))
-
-    @property
-    def judged(self) -> dict[str, float]:
-        """An average over a few rows is as noisy as one row, so those answer to the limit for one."""
-        return self.values if self.rows >= _LEAST_ROWS else {"worst": self.values["worst"]}
-
-    @property
-    def faults(self) -> list[str]:
-        if not self.finite:
-            return ["NaN or infinity"]
-        faults = [
-            f"{_LABELS[name]} {value:.2g} (limit {limit:.2g})"
-            for name, value in self.judged.items()
-            if abs(value) > (limit := getattr(self.tolerance, name))
-        ]
-        return faults + ["a greedy token that is not the best of the engine's own logits"] * self.sampled_wrongly
-
-
-def judge(errors: Errors, layers: int, tolerance: Tolerance) -> list[Result]:
-    """In the order of the computation."""
-    stages: dict[int | str, tuple[str, int]] = {0: ("embedding", 0)}
-    stages |= {layer + 1: (f"layer {layer}", layer) for layer in range(layers)}
-    stages |= {head: (head, layers) for head in _HEADS}
-    return [
-        _result(name, layer, path, errors.rows[stage, path], tolerance)
-        for stage, (name, layer) in stages.items()
-        for path in PATHS
-        if (stage, path) in errors.rows
-    ]
-
-
-@np.errstate(all="ignore")
-def _result(stage: str, layer: int, path: str, rows: dict[str, list[float]], tolerance: Tolerance) -> Result:
-    values = {"mean": float(np.mean(rows["error"])), "worst": float(np.max(rows["error"]))}
-    if "length" in rows:
-        values["scale"] = float(np.median(rows["length"]))
-    if "kl" in rows:
-        values["kl"] = float(np.mean(rows["kl"]))
-    return Result(stage, layer, path, len(rows["error"]), values, tolerance, any(rows.get("sampler", ())))
+_BEFORE_LAYERS = ("tokenizer", "chat template", "embedding")
+_AFTER_LAYERS = ("final norm", "logits", "stop", "embed", "pooling", "scores", "labels")
+_FAULTS_SHOWN = 2
 
 
 @dataclass(frozen=True)
 class Report:
-    engine: Source
-    reference: Source
+    engine: Provenance
+    reference: Provenance
     layers: int
-    roundings: list[str]
-    tolerance: Tolerance
-    results: list[Result]
+    bar: Bar
+    findings: list[Finding]
+    results: list[Result]  # as requests are served
+    alone: list[Result]  # of each stage on its own
     same_tokens: list[bool]  # whether the engine chose the golden's token, at each forced step
+    same_labels: list[bool]  # whether it ranked the golden's label first, for each prompt
     changed_tensors: list[str]
     notes: list[str]
 
     @cached_property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.faults]
+    def stages(self) -> dict[str, list[Finding | Result]]:
+        order = [*_BEFORE_LAYERS, *(f"layer {layer}" for layer in range(self.layers)), *_AFTER_LAYERS]
+        stages: dict[str, list[Finding | Result]] = {stage: [] for stage in order}
+        for entries in (self.findings, self.results, self.alone):
+            for entry in entries:
+                stages[entry.stage].append(entry)
+        return {stage: entries for stage, entries in stages.items() if entries}
+
+    @cached_property
+    def failures(self) -> list[Finding | Result]:
+        return [entry for entries in self.stages.values() for entry in entries if entry.faults]
 
     @property
     def passed(self) -> bool:
         return not self.failures
 
     @property
+    def first_bad_stage(self) -> str | None:
+        return self.failures[0].stage if self.failures else None
+
+    @property
     def first_bad_layer(self) -> int | None:
-        return self.failures[0].layer if self.failures else None
+        """What comes before the layers counts as layer 0, and what follows them as one past the last."""
+        if (stage := self.first_bad_stage) is None:
+            return None
+        if stage in _BEFORE_LAYERS:
+            return 0
+        return self.layers if stage in _AFTER_LAYERS else int(stage.removeprefix("layer "))
 
     @property
     def first_bad_paths(self) -> list[str]:
-        return [result.path for result in self.failures if result.stage == self.failures[0].stage]
-
-    def by_stage(self) -> dict[str, list[Result]]:
-        stages: dict[str, list[Result]] = {}
-        for result in self.results:
-            stages.setdefault(result.stage, []).append(result)
-        return stages
+        first = [entry for entry in self.failures if entry.stage == self.first_bad_stage]
+        return list(dict.fromkeys(entry.path for entry in first if isinstance(entry, Result)))
 
     @property
     def summary(self) -> str:
+        """One line, which says what the engine was held to and how many of its answers are the golden's."""
+        counts = {"tokens": self.same_tokens, "labels": self.same_labels}
+        agreeing = [f"{sum(same)} of {len(same)} {what} agree" for what, same in counts.items() if same]
+        held_to = "; ".join([f"limits for {self.bar}", *agreeing])
         if self.passed:
-            worst = max(result.values["worst"] for result in self.results)
-            return f"Passed: the worst error is {worst:.2g} (limit {self.tolerance.worst:.2g})."
+            worst = max(result.values["worst"] for result in self.results if not result.after_tie)
+            return f"Passed: {held_to}; the worst error is {worst:.2g} (limit {self.bar.tolerance().worst:.2g})."
         first = self.failures[0]
-        text = f"First divergence: {first.stage}, in {', '.join(self.first_bad_paths)}: {'; '.join(first.faults)}."
-        if broken := next((result for result in self.failures if not result.finite), None):
-            if broken is not first:
-                text += f" NaN or infinity appears at {broken.stage}."
-            if self.engine.dtype == "float16":
-                text += " That is how float16 overflows: build with --dtype bfloat16."
-        return text
+        paths = f", in {', '.join(self.first_bad_paths)}" if isinstance(first, Result) else ""
+        faults = first.faults if isinstance(first, Result) else first.faults[:_FAULTS_SHOWN]
+        return f"First divergence: {first.stage}{paths}: {'; '.join(faults)}. Failed the {held_to}.{self._advice()}"
+
+    def _advice(self) -> str:
+        if isinstance(self.failures[0], Finding) and self.first_bad_stage in ("pooling", "labels"):
+            return f" If the engine was built with --{self.first_bad_stage}, record the golden with it too."
+        broken = next((entry for entry in self.failures if isinstance(entry, Result) and not entry.finite), None)
+        advice = f" NaN or infinity appears at {broken.stage}." if broken and broken is not self.failures[0] else ""
+        if broken and self.engine.dtype == "float16":
+            advice += " That is how float16 overflows: build with --dtype bfloat16."
+        return advice
 
     def as_json(self) -> dict[str, Any]:
         def entry(result: Result) -> dict[str, Any]:
             values = {name: value if math.isfinite(value) else None for name, value in result.values.items()}
-            return {"stage": result.stage, "path": result.path, "rows": result.rows, **values, "faults": result.faults}
+            if result.path == "alone":
+                values["limit"] = result.limits["bias"] if result.finite else None
+            place = {"stage": result.stage, "path": result.path, "after_tie": result.after_tie}
+            return {**place, "rows": result.rows, **values, "faults": result.faults}
 
+        ranks = {stage: rank for rank, stage in enumerate(self.stages)}
         return {
             "passed": self.passed,
             "first_bad_layer": self.first_bad_layer,
-            "first_bad_stage": self.failures[0].stage if self.failures else None,
+            "first_bad_stage": self.first_bad_stage,
             "first_bad_paths": self.first_bad_paths,
             "summary": self.summary,
             "notes": self.notes,
             "changed_tensors": self.changed_tensors,
             "tokens": {"same": sum(self.same_tokens), "total": len(self.same_tokens)},
+            "labels": {"same": sum(self.same_labels), "total": len(self.same_labels)},
             "reference": asdict(self.reference),
-            "roundings": self.roundings,
-            "tolerance": asdict(self.tolerance),
-            "results": [entry(result) for result in self.results],
+            "roundings": self.bar.roundings,
+            "tolerance": asdict(self.bar.tolerance()),
+            "settings": [asdict(finding) for finding in self.findings],
+            "results": [entry(result) for result in sorted(self.results, key=lambda result: ranks[result.stage])],
+            "alone": [entry(result) for result in self.alone],
         }

@@ -1,8 +1,10 @@
 """A checkpoint about to be recorded: what an engine of it would be, and which code is its reference."""
 
+from pathlib import Path
 from typing import Any
 
 from llmc.backends.executor import out_of_memory
+from llmc.backends.targets import CUDA
 from llmc.base.errors import LlmcError
 from llmc.base.files import inside
 from llmc.base.memory import free_host_bytes
@@ -11,39 +13,63 @@ from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
 from llmc.convert.quantized.scheme import read_scheme
+from llmc.format.graph import tap_names, width
 from llmc.format.options import BuildOptions
 from llmc.golden.reference import OLD_CODE, ReferenceOptions
 from llmc.graphs.models import find_architecture
+from llmc.ops import Experts, op_of
 from llmc.weights.recipes import DTYPES
 
 _NOT_IN_TRANSFORMERS = ("DeciLM", "InternLM2")
 _SCHEME_KEYS = ("quantization_config", "compression_config")  # the recorder hands transformers plain weights
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt")
 _BASELINE = "record a trusted engine as a baseline: `llmc golden record DIR -o GOLDEN`"
 
 
 class Subject:
-    def __init__(self, model: str, options: ReferenceOptions, max_seq_len: int | None = None) -> None:
+    def __init__(self, model: str, options: ReferenceOptions) -> None:
         self.model, self.options = model, options
         self.files = files = ModelFiles.open(model, options.revision, options.lora)
         folder, config = files.folder, files.config
         self._architecture = find_architecture(config)
+        if self._architecture.head == "draft":
+            raise LlmcError(f"{folder} is a draft head, which gives no answers of its own. Check the model it serves.")
         self.kind, self._class = self._choose_class()
-        # Of the plan only the heads, sizes and windows are used. This target has every weight format.
-        length = max_seq_len and min(max_seq_len, self._architecture.config.context)
-        build = BuildOptions("cuda", "float32", length, pooling="last")
-        planned = plan(model, folder, config, open_checkpoint(folder, config, files.tensors), build, self.files.adapter)
-        self.manifest, self.graphs = planned.manifest, planned.graphs
+        # No weight of the plan is read. This target has every weight format.
+        length = options.max_seq_len and min(options.max_seq_len, self._architecture.config.context)
+        build = BuildOptions(CUDA.name, "float32", length, options.pooling, labels=options.labels)
+        planned = plan(model, folder, config, open_checkpoint(folder, config, files.tensors), build, files.adapter)
+        self.manifest, (self.graph,) = planned.manifest, planned.graphs
         needed = self.manifest.parameters * DTYPES[options.dtype].itemsize
         if options.device in (None, "cpu") and needed > (free := free_host_bytes()):
             advice = "Run `llmc golden record` with --dtype bfloat16 or --device auto, then `llmc golden check`"
             raise out_of_memory(f"The reference in {options.dtype}", needed, free, advice)
 
+    @property
+    def has_embedding_modules(self) -> bool:
+        """Whether sentence-transformers says what the embedding is."""
+        listed = any((folder / "modules.json").exists() for folder in self._folders())
+        return listed and not self.options.pooling and self.manifest.text_rules.head == "embed"
+
+    @property
+    def names_own_labels(self) -> bool:
+        """Whether the config names them, and not the user, an adapter or llmc."""
+        return not (self.options.labels or self.files.adapter or self._architecture.head == "reward")
+
+    @property
+    def normalises_embedding(self) -> bool:
+        first = tap_names(self.graph)[0]
+        return any(node.op_type.endswith("Norm") and node.outputs[0].name == first for node in self.graph)
+
+    def tokenizer_folder(self) -> Path:
+        own = (folder for folder in self._folders() if any((folder / name).exists() for name in _VOCABULARY_FILES))
+        return next(own, self.files.folder)
+
     def request(self) -> dict[str, Any]:
-        """What `recorder.py` needs to load the model."""
-        architecture, classifier, adapter = self._architecture, self.manifest.classifier, self.files.adapter
-        scheme = read_scheme(self.files.folder, self.files.base_config)
+        """What the recorder needs to load the model."""
+        classifier, adapter = self.manifest.classifier, self.files.adapter
         config = {key: value for key, value in self.files.base_config.values.items() if key not in _SCHEME_KEYS}
-        if classifier and architecture.head == "score":  # an adapter may bring this head
+        if classifier and self._architecture.head == "score" and adapter:  # which may bring this head
             labels = dict(enumerate(classifier.labels))
             config |= {"num_labels": len(labels), "id2label": labels, "label2id": None}
         return {
@@ -51,43 +77,57 @@ class Subject:
             "kind": self.kind,
             "class": self._class,
             "config": config,
-            "head": architecture.head,
+            "head": self._architecture.head,
             "causal": self.manifest.causal,
+            "layers": self.manifest.layers,
+            "experts": self._experts(),
             "vocab_size": self.manifest.vocab_size,
             "markers": classifier and classifier.markers,
-            "quantization": scheme and {"group_size": scheme.group_size, "zero_offset": scheme.zero_offset},
+            "quantization": self._quantization(),
             "adapter": adapter and str(adapter.folder),
             "replaced": list(adapter.saved) if adapter else [],
             "dtype": self.options.dtype,
             "device": self.options.device,
         }
 
+    def _folders(self) -> list[Path]:
+        return [self.files.adapter.folder, self.files.folder] if self.files.adapter else [self.files.folder]
+
+    def _experts(self) -> dict[str, int] | None:
+        """None also where every expert is chosen, since then no choice can tie."""
+        for node in self.graph:
+            if isinstance(op := op_of(node), Experts) and (logits := node.inputs[1]) and op.top_k < width(logits):
+                return {"count": width(logits), "top_k": op.top_k}
+        return None
+
+    def _quantization(self) -> dict[str, Any] | None:
+        scheme = read_scheme(self.files.folder, self.files.base_config)
+        if scheme is None:
+            return None
+        return {"group_size": scheme.group_size, "zero_offset": scheme.zero_offset, "block": scheme.block}
+
     def _choose_class(self) -> tuple[str, str]:
         """The kind of reference, and its class: a name in transformers, or `module.Class` in the checkpoint."""
-        name, family, folder = self._architecture.name, self._architecture.family.name, self.files.folder
-        if self.files.base_config.where.endswith("params.json"):
+        name, family = self._architecture.name, self._architecture.family.name
+        folder, config = self.files.folder, self.files.base_config
+        if config.where.endswith("params.json"):
             raise LlmcError(
                 f"{folder} is in Mistral's own format, which transformers cannot load. "
                 f"Record the same model's Hugging Face checkpoint, or {_BASELINE}."
             )
-        entries = [
-            entry for entry in self.files.base_config.section("auto_map").values.values() if isinstance(entry, str)
-        ]
-        entries.sort(key=lambda entry: not entry.endswith(f".{name}"))
-        module = next((entry.rpartition("--")[2].rpartition(".")[0] for entry in entries if "Config" not in entry), "")
+        module = self._own_module()
         if family not in _NOT_IN_TRANSFORMERS and not (self.options.trust_remote_code and module):
-            return (
-                ("composed", f"{family}Model")
-                if self._architecture.head == "eos_classifier"
-                else ("transformers", name)
-            )
+            if self._architecture.head == "eos_classifier":
+                return "composed", f"{family}Model"
+            return "transformers", name
         if module:
-            locate(self.model, self.options.revision, lambda files: ["*.py"])
-        if not module or not inside(folder, f"{module}.py", self.files.base_config.where).is_file():
+            locate(self.model, self.options.revision, ["*.py"])
+        if not module or not inside(folder, f"{module}.py", config.where).is_file():
+            lacking = f"{module}.py" if module else "`auto_map` in its config"
             raise LlmcError(
-                f"The reference for {name} is the checkpoint's own code, and {folder} has no "
-                f"{f'{module}.py' if module else '`auto_map` in its config'}. Copy the model's .py files from the hub "
-                f"into it and pass --trust-remote-code to `llmc golden record`, or {_BASELINE}."
+                f"The reference for {name} is the checkpoint's own code, and {folder} has no {lacking}. "
+                "Copy the model's .py files from the hub into it and pass --trust-remote-code to "
+                f"`llmc golden record`, or {_BASELINE}."
             )
         if not self.options.trust_remote_code:
             raise LlmcError(
@@ -95,3 +135,10 @@ class Subject:
                 f"`llmc golden record MODEL -o GOLDEN --trust-remote-code` and `llmc golden check`. {OLD_CODE}"
             )
         return "remote-code", f"{module}.{name}"
+
+    def _own_module(self) -> str:
+        """The module in which `auto_map` finds the model's class, or nothing."""
+        listed = self.files.base_config.section("auto_map").values.values()
+        entries = [entry for entry in listed if isinstance(entry, str) and "Config" not in entry]
+        entries.sort(key=lambda entry: not entry.endswith(f".{self._architecture.name}"))
+        return entries[0].rpartition("--")[2].rpartition(".")[0] if entries else ""

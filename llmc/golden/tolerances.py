@@ -3,7 +3,8 @@
 import math
 from dataclasses import astuple, dataclass
 
-from llmc.golden.golden_file import Source
+from llmc.golden.golden_file import Provenance
+from llmc.golden.isolated import Deviation
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,23 @@ TOLERANCES = {
     "int4": Tolerance(0.75, 1.7, 0.3, 1.0),
     "fp8 activations": Tolerance(0.3, 0.9, 0.06, 0.2),
     "fp8 cache": Tolerance(0.16, 0.8, 0.04, 0.07),
+    "another expert": Tolerance(0.4, 1.7, 0.1, 0.5),  # for rows that follow a near tie in a router
 }
 
+_COARSENESS = {"float32": 0.0, "float16": 1 / 8, "bfloat16": 1.0}  # of each type's steps, against bfloat16's
+_LEAST_BIAS = 0.003
+_ROUNDING_ROOM = 1.5
+_STANDARD_ERRORS = 6
+_FLOAT32_TIE = 2e-5
+_EMBEDDING_ERROR = 0.01  # in bfloat16: a few roundings, with nothing before them
 
-def roundings(engine: Source, reference: Source) -> list[str]:
+
+def roundings(engine: Provenance, reference: Provenance) -> list[str]:
     """Every rounding that sets the two apart. Weights that both took rounded, or rounded alike, do not."""
     found = {engine.dtype, reference.dtype}
-    same_weights = (engine.quantization, engine.quantized_for) == (reference.quantization, reference.quantized_for)
+    weights = {(side.quantization, side.quantized_for, side.calibrated_on) for side in (engine, reference)}
     for side in (engine, reference):
-        if side.quantization and not same_weights:
+        if side.quantization and len(weights) > 1:
             found.add(side.quantization)
         if side.rounds_activations:
             found.add("fp8 activations" if side.quantization == "fp8" else "int8")
@@ -41,9 +50,40 @@ def roundings(engine: Source, reference: Source) -> list[str]:
     return [name for name in TOLERANCES if name in found]
 
 
-def tolerance_for(names: list[str], factor: float = 1.0) -> Tolerance:
-    """Independent errors add in quadrature. A divergence is already the square of one."""
-    mean, worst, scale, kl = zip(*(astuple(TOLERANCES[name]) for name in names), strict=True)
-    return Tolerance(
-        factor * math.hypot(*mean), factor * math.hypot(*worst), factor * math.hypot(*scale), factor**2 * sum(kl)
-    )
+@dataclass(frozen=True)
+class Bar:
+    """The limits of one check: those of some roundings, times a factor."""
+
+    roundings: list[str]
+    factor: float = 1.0
+
+    def tolerance(self, after_tie: bool = False) -> Tolerance:
+        """Independent errors add in quadrature. A divergence is already the square of one."""
+        names = self.roundings + ["another expert"] * after_tie
+        *errors, kl = zip(*(astuple(TOLERANCES[name]) for name in names), strict=True)
+        mean, worst, scale = (self.factor * math.hypot(*limits) for limits in errors)
+        return Tolerance(mean, worst, scale, self.factor**2 * sum(kl))
+
+    @property
+    def near_tie(self) -> float:
+        """The lead, relative to a router's logits, that rounding in the layers before may undo."""
+        return _FLOAT32_TIE if self.roundings == ["float32"] else Bar(self.roundings).tolerance().mean
+
+    @property
+    def coarseness(self) -> float | None:
+        """None where weights or values are quantised: that error is a bias, and would hide any other."""
+        if not set(self.roundings) <= set(_COARSENESS):
+            return None
+        return max(_COARSENESS[name] for name in self.roundings)
+
+    def bias_limit(self, deviation: Deviation, rounding: float) -> float:
+        """Room for the bias that rounding gave the reference itself, and for noise that has not averaged out."""
+        expected = _ROUNDING_ROOM * rounding * (self.coarseness or 0)
+        chance = deviation.noise * math.sqrt(_STANDARD_ERRORS / math.sqrt(deviation.samples))
+        return self.factor * max(_LEAST_BIAS, math.hypot(expected, chance))
+
+    def embedding_limit(self) -> float:
+        return self.factor * max(_LEAST_BIAS, _EMBEDDING_ERROR * (self.coarseness or 0))
+
+    def __str__(self) -> str:
+        return " + ".join(self.roundings) + (f", times {self.factor:g}" if self.factor != 1 else "")

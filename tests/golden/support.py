@@ -1,7 +1,7 @@
 """The project's goldens, and the faults that a check must find."""
 
 import json
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -108,19 +108,27 @@ FAULTS = {
 }
 
 
-@contextmanager
-def _decode_into_wrong_slots():
-    class Faulty(Step):
-        def __init__(self, work, block_size):
-            super().__init__(work, block_size)
-            for (job, start, _), row in zip(work, self.batch.query_starts, strict=False):
-                self.batch.slots[row] ^= start >= job.prompt_length
+def changing_steps(change):
+    """A context in which `change(batch, row, work)` edits each step, for the first row of each piece of work."""
 
-    with mock.patch("llmc.runtime.loop.Step", Faulty):
-        yield
+    class Faulty(Step):
+        def __init__(self, work, *rest):
+            super().__init__(work, *rest)
+            for one, row in zip(work, self.batch.query_starts, strict=False):
+                change(self.batch, row, one)
+
+    return mock.patch("llmc.runtime.stepper.Step", Faulty)
+
+
+def _decode_into_wrong_place(batch, row, work):
+    batch.slots[row] ^= work.start >= len(work.sequence.prompt.tokens)
+
+
+def running_with(fault):
+    return changing_steps(_decode_into_wrong_place) if fault == "slot" else nullcontext()
 
 
 def verdict_on_fault(folder, name, fault, golden, **options):
     engine = altered_engine(folder, name, FAULTS[name][fault][1], **options)
-    with _decode_into_wrong_slots() if fault == "slot" else nullcontext():
+    with running_with(fault):
         return verdict(engine, golden)

@@ -21,9 +21,20 @@ def test_a_right_engine_is_kept(tmp_path, tiny, flags):
     assert_built(tiny("llama"), tmp_path / "engine", *flags)
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8"])
-def test_a_quantised_checkpoint_is_held_to_float32(tmp_path, method):
-    model = getattr(quantized, method)().write(tmp_path / "checkpoint")
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("gptq", {}),
+        ("awq", {}),
+        ("fp8", {}),
+        ("block_fp8", {"block": (48, 48)}),
+        ("compressed_integers", {"symmetric": False, "reordered": True}),
+        ("compressed_integers", {"bits": 8, "packed": False, "symmetric": False}),
+        ("gptq", {"model": "mixtral", "covers": lambda module: ".experts." in module, "desc_act": False}),
+    ],
+)
+def test_a_quantised_checkpoint_is_held_to_float32(tmp_path, method, options):
+    model = getattr(quantized, method)(**options).write(tmp_path / "checkpoint")
     done = llmc("build", model, "-o", tmp_path / "engine", "--target", "cpu", "--check", "--max-seq-len", 20)
     assert done.status == 0 and "(limit 0.001)" in done.err, done.err
 

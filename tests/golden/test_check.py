@@ -21,7 +21,7 @@ def test_a_failure_is_a_table_junit_xml_and_a_plot(tmp_path):
     done = llmc("golden", "check", engine, LLAMA, "--junit", tmp_path / "out.xml", "--plot", tmp_path / "out.PNG")
     rows = {line[:10].strip(): line for line in done.out.splitlines()}
     assert done.status == 1 and "FAIL" in rows["layer 1"] and "FAIL" not in rows["layer 0"]
-    assert "First divergence: layer 1" in done.out and "layer 1" in done.err
+    assert done.out.startswith("First divergence: layer 1") and "layer 1" in done.err
     suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
     failed = [case.get("name") for case in suite.iter("testcase") if case.find("failure") is not None]
     assert failed[0] == "layer 1" and int(suite.get("failures")) == len(failed) < int(suite.get("tests"))
@@ -51,10 +51,14 @@ def test_a_tie_that_goes_the_other_way_is_no_failure(tmp_path, recorded):
     assert tokens["same"] == 0 < tokens["total"]
 
 
-@pytest.mark.parametrize("pooling", ["mean", "first"])
-def test_one_golden_serves_every_pooling(tiny, built, pooling):
-    result = assert_passes(built(tiny("llama"), pooling=pooling), LLAMA)
-    assert "embed" in [entry["stage"] for entry in result["results"]]
+def test_the_caller_may_set_the_bar_and_the_first_line_says_what_it_was(tiny, built, recorded):
+    engine, golden = built(tiny("llama"), quantize="int4"), recorded(tiny("llama"))
+    same, total = assert_passes(engine, golden)["tokens"].values()
+    agreement = f"{same} of {total} tokens agree"
+    for flags, status, bar in [([], 0, "float32 + int8 + int4"), (["--tolerance", "int8"], 1, "int8")]:
+        done = llmc("golden", "check", engine, golden, *flags)
+        assert done.status == status and f"limits for {bar}; {agreement}" in done.out.splitlines()[0]
+    assert same < total and verdict(engine, golden, "--tolerance", "int4")["roundings"] == ["int4"]
 
 
 def test_prompts_beyond_the_context_are_reported(tiny, built):
@@ -72,7 +76,6 @@ def test_bad_options_are_refused(tiny, built, flags, cause):
     assert (done.status, done.out) == (2, "") and cause in done.err
 
 
-@pytest.mark.filterwarnings("ignore:The cpu target has no FP8")
 @pytest.mark.parametrize(
     ("options", "rounding"),
     [({"quantize": name}, name) for name in ("int8", "int4", "fp8")] + [({"kv_dtype": "fp8"}, "fp8 cache")],
@@ -103,5 +106,6 @@ def test_an_adapter_is_checked_merged_or_in_a_slot(tmp_path, tiny, built, record
 
 
 def test_an_engine_of_several_ranks_is_checked_like_any_other(tmp_path, tiny, built):
-    assert_passes(built(tiny("decilm"), pp=2), PROJECT / "decilm.golden")
+    alone = assert_passes(built(tiny("decilm"), pp=2), PROJECT / "decilm.golden", "--tolerance", "float16")["alone"]
+    assert len(alone) == 7 and max(entry["bias"] for entry in alone) < 1e-5
     assert verdict_on_fault(tmp_path, "llama", "weight", LLAMA, tp=2)["first_bad_layer"] == 1

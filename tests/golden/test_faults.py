@@ -3,23 +3,28 @@
 import numpy as np
 import pytest
 
-from llmc.backends.onnxruntime.executor import OrtExecutor
-from llmc.golden.report import Result
-from llmc.golden.tolerances import TOLERANCES
-from llmc.runtime.step import Step
-from tests.golden.support import FAULTS, PROJECT, altered_engine, scaled, verdict, verdict_on_fault
+from llmc.backends.host.executor import HostExecutor
+from tests.golden.support import (
+    FAULTS,
+    PROJECT,
+    altered_engine,
+    assert_passes,
+    changing_steps,
+    running_with,
+    scaled,
+    verdict,
+    verdict_on_fault,
+)
 
 LLAMA = PROJECT / "llama.golden"
-# The faults that stay within the limits of a 16-bit engine, as docs/golden.md lists them.
-UNSEEN = {
-    "float16": {("t5gemma", "weight")},
-    "bfloat16": {("t5gemma", "weight"), ("decilm", "weight")} | {("persimmon", f) for f in ("weight", "rope", "bias")},
-}
 
 
-def fails_within(dtype, entry):
-    values = {key: entry[key] for key in ("mean", "worst", "scale", "kl") if key in entry}
-    return Result(entry["stage"], 0, entry["path"], entry["rows"], values, TOLERANCES[dtype], False).faults
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_same_engine_without_a_fault_passes(tmp_path, name):
+    engine = altered_engine(tmp_path, name, lambda values, tensors: None)
+    with changing_steps(lambda batch, row, work: None):
+        for tolerance in ("float32", "bfloat16"):
+            assert_passes(engine, PROJECT / f"{name}.golden", "--tolerance", tolerance)
 
 
 @pytest.mark.parametrize(("name", "fault"), [(name, fault) for name in FAULTS for fault in FAULTS[name]])
@@ -29,8 +34,10 @@ def test_a_fault_is_found_at_its_layer(tmp_path, name, fault):
     assert (result["first_bad_layer"], result["first_bad_stage"]) == (layer, f"layer {layer}")
     assert (result["first_bad_paths"] == ["decode", "batch decode"]) == (fault == "slot")
     assert bool(result["changed_tensors"]) == (fault in ("weight", "heads", "bias"))
-    for dtype, unseen in UNSEEN.items():
-        assert any(fails_within(dtype, entry) for entry in result["results"]) == ((name, fault) not in unseen), dtype
+    with running_with(fault):
+        loose = verdict(tmp_path / "engine", PROJECT / f"{name}.golden", "--tolerance", "bfloat16")
+    # The inputs on which a layer is judged alone are shorter than this window, so it shows only further on.
+    assert loose["first_bad_layer"] == layer + ((name, fault) == ("t5gemma", "window"))
 
 
 @pytest.mark.parametrize(
@@ -45,6 +52,7 @@ def test_a_fault_is_found_at_its_layer(tmp_path, name, fault):
 )
 def test_a_lost_scale_outside_the_layers_is_named(tmp_path, name, tensor, stage, layer):
     """Every direction stays as it was, so a cosine would see none of these."""
+    assert_passes(altered_engine(tmp_path / "control", name, scaled(tensor, 1)), PROJECT / f"{name}.golden")
     result = verdict(altered_engine(tmp_path, name, scaled(tensor, 1.01)), PROJECT / f"{name}.golden")
     assert (result["first_bad_stage"], result["first_bad_layer"]) == (stage, layer)
     assert result["changed_tensors"] == [tensor] and tensor in result["notes"][0]
@@ -53,31 +61,33 @@ def test_a_lost_scale_outside_the_layers_is_named(tmp_path, name, tensor, stage,
 @pytest.mark.parametrize(
     ("paths", "applies"),
     [
-        ({"chunked prefill"}, lambda work, job, start: 0 < start < job.prompt_length),
-        ({"chunked prefill", "batch prefill", "batch decode"}, lambda work, job, start: job is not work[0][0]),
+        ({"chunked prefill"}, lambda row, work: 0 < work.start < len(work.sequence.prompt.tokens)),
+        ({"chunked prefill", "batch prefill", "batch decode"}, lambda row, work: row > 0),
     ],
 )
-def test_a_fault_of_chunks_or_batch_mates_is_found_on_those_paths(monkeypatch, tiny, built, paths, applies):
-    class Faulty(Step):
-        def __init__(self, work, block_size):
-            super().__init__(work, block_size)
-            for (job, start, _), row in zip(work, self.batch.query_starts, strict=False):
-                self.batch.positions[row] += applies(work, job, start)
+def test_a_fault_of_chunks_or_batch_mates_is_found_on_those_paths(tiny, built, paths, applies):
+    def shift(batch, row, work):
+        batch.positions[row] += applies(row, work)
 
-    monkeypatch.setattr("llmc.runtime.loop.Step", Faulty)
-    result = verdict(built(tiny("llama")), LLAMA)
+    with changing_steps(shift):
+        result = verdict(built(tiny("llama")), LLAMA)
     assert result["first_bad_layer"] == 0 and set(result["first_bad_paths"]) == paths
 
 
 def _after_each_step(monkeypatch, change):
-    submit = OrtExecutor.submit
+    sample = HostExecutor.sample
 
-    def changed(self, batch):
-        output = submit(self, batch)()
+    def changed(self, masks):
+        output = sample(self, masks)()
         change(output)
         return lambda: output
 
-    monkeypatch.setattr(OrtExecutor, "submit", changed)
+    monkeypatch.setattr(HostExecutor, "sample", changed)
+
+
+def test_a_step_that_is_only_looked_at_passes(monkeypatch, tiny, built, recorded):
+    _after_each_step(monkeypatch, lambda output: None)
+    assert_passes(built(tiny("llama")), recorded(tiny("llama")))
 
 
 def test_a_wrong_sampler_fails(monkeypatch, tiny, built):

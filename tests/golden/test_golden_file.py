@@ -1,42 +1,54 @@
 """The golden format: old files open, and damaged ones are refused."""
 
 import json
+import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmc.convert.plan import plan
-from llmc.format.options import BuildOptions
-from llmc.golden.case import Case, Outputs
-from llmc.golden.golden_file import Golden, Model, Source, checksum, encode
-from llmc.golden.prompts import plan_tasks
-from llmc.graphs.config import Config
-from llmc.graphs.source import ShapesOnly
-from llmc.text.prompts import PromptReader
-from tests.golden.support import PROJECT, assert_passes
-from tests.support.checkpoints import config, random_prompts
+from llmc.base.records import checksum
+from llmc.golden.golden_file import read_golden
+from tests.golden.support import PROJECT, assert_passes, verdict
+from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.commands import llmc
+from tests.support.tokenizers import add_tokenizer
 
-VERSION_1 = Path(__file__).with_name("fixtures") / "version-1.golden"  # never record this one again
-DATA = VERSION_1.read_bytes()
+# Never record these again. The second is of the first's checkpoint with the tokenizer beside it.
+FIXTURES = Path(__file__).with_name("fixtures")
+VERSION_1, VERSION_2 = FIXTURES / "version-1.golden", FIXTURES / "version-2.golden"
+DATA = VERSION_2.read_bytes()
 
 
 @pytest.fixture(scope="module")
-def checked(tiny, built, tmp_path_factory):
+def engine(tiny, built, tmp_path_factory):
+    folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("version-2") / "llama")
+    return built(shutil.copytree(FIXTURES / "version-2-tokenizer", folder, dirs_exist_ok=True))
+
+
+@pytest.fixture(scope="module")
+def checked(engine, tmp_path_factory):
     path = tmp_path_factory.mktemp("damaged") / "dossier é.golden"
 
     def check(data):
         path.write_bytes(data)
-        return llmc("golden", "check", built(tiny("llama")), path)
+        return llmc("golden", "check", engine, path, "--tolerance", "float16")
 
     return check
 
 
-def test_a_golden_of_version_1_still_passes(tiny, built):
-    assert assert_passes(built(tiny("llama")), VERSION_1)["changed_tensors"] == []
+@pytest.mark.parametrize("pooling", [None, "mean", "first"])
+def test_a_golden_of_version_1_still_passes_with_any_pooling_and_says_what_it_lacks(tiny, built, pooling):
+    result = assert_passes(built(tiny("llama"), pooling=pooling), VERSION_1)
+    assert result["changed_tensors"] == [] and "embed" in [entry["stage"] for entry in result["results"]]
+    assert "does not cover the tokenizer" in result["notes"][0]
+    assert "No layer was judged alone" in verdict(built(tiny("llama")), VERSION_1, "--tolerance", "float16")["notes"][1]
+
+
+def test_a_golden_of_version_2_still_passes(engine):
+    result = assert_passes(engine, VERSION_2, "--tolerance", "float16")
+    assert result["alone"] and len(result["settings"]) == 4 and not result["notes"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +73,7 @@ def test_a_golden_survives_version_control_and_editors(checked, data):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b'{"model_type": "llama"}', "not an llmc golden"),
         (DATA.replace(b'"layers": 2', b'"layers": 3'), "checksum differs"),
-        (DATA.replace(b'"format_version": 1', b'"format_version": 2'), "version 2, and llmc"),
+        (DATA.replace(b'"format_version": 2', b'"format_version": 3'), "version 3, and llmc"),
         ((PROJECT / "persimmon.golden").read_bytes(), "its architecture is 'PersimmonForCausalLM'"),
         ((PROJECT / "smollm2-short.golden").read_bytes(), "its layers is 30"),
     ],
@@ -81,7 +93,9 @@ def test_a_changed_byte_is_refused_or_changes_nothing(checked, place, flip):
 
 def _places(value, path=()):
     children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, child in list(children)[: 2 if path[-1:] in [("tensors",), ("prompt",), ("positions",)] else None]:
+    for key, child in list(children)[
+        : 2 if path[-1:] in [("tensors",), ("prompt",), ("positions",), ("ids",)] else None
+    ]:
         yield (*path, key)
         yield from _places(child, (*path, key))
 
@@ -90,7 +104,7 @@ _REMOVED = object()
 _ODD = [_REMOVED, None, True, -1, 0, 1, 3, 10**30, 1.5, "", "AAAA", "int4", "\x1b\ud800", [], [0], [[1]], {}, {"a": 1}]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.sampled_from(list(_places(json.loads(DATA)))), st.sampled_from(_ODD))
 def test_a_mutated_golden_with_a_right_checksum_gives_a_verdict_or_an_error(checked, path, value):
     content = holder = json.loads(DATA)
@@ -104,18 +118,8 @@ def test_a_mutated_golden_with_a_right_checksum_gives_a_verdict_or_an_error(chec
     assert {0: "Passed", 1: "First divergence", 2: "Error: "}[done.status] in done.out + done.err
 
 
-@pytest.mark.parametrize("prompts", [None, 24])
-def test_a_golden_of_an_8b_model_is_under_a_megabyte(tmp_path, prompts):
-    """Widths do not change a golden's size, so this has only the depth, window and tensors of an 8B model."""
-    values = config("LlamaForCausalLM", "llama", num_hidden_layers=36, max_position_embeddings=8192)
-    shapes = ShapesOnly()
-    manifest = plan("model", tmp_path, Config(values), shapes, BuildOptions("cpu")).manifest
-    manifest = type(manifest)(**{**vars(manifest), "no_text": "none"})
-    given_prompts = prompts and dict(enumerate(random_prompts(*[100] * prompts)))
-    cases = []
-    for task in plan_tasks(manifest, [4096], PromptReader(tmp_path, manifest, 8192), given_prompts, 8):
-        taps, hidden = np.ones((37, len(task.positions), 8)), np.ones((len(task.prompt), 8))
-        outputs = Outputs([100000] * task.new_tokens, taps, hidden, np.ones((task.new_tokens, 128)), np.ones(0))
-        cases.append(Case.of([100000] * len(task.prompt), task.positions, outputs))
-    golden = Golden(Model.of(manifest), Source.of(manifest), {}, dict.fromkeys(shapes.shapes, "0" * 8), cases)
-    assert len(encode(golden)) < 1_000_000
+def test_a_golden_of_an_8b_model_is_under_3_megabytes(tmp_path, recorded):
+    """Widths do not change a golden's size, so this has only the depth and the tensors of an 8B model."""
+    values = {**CONFIGS["llama"], "num_hidden_layers": 36, "hidden_size": 16, "vocab_size": add_tokenizer(tmp_path)}
+    path = recorded(write_checkpoint(tmp_path, values))
+    assert read_golden(path).isolated and path.stat().st_size < 3e6

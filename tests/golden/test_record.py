@@ -81,7 +81,11 @@ def test_text_chats_and_token_ids_are_recorded_as_the_engine_reads_them(tmp_path
     path = recorded(folder, "--input", write_prompts(tmp_path / "prompts.jsonl", *prompts), "--max-tokens", 3)
     with load(built(folder)) as engine:
         served = [completion.token_ids for completion in engine.generate(prompts, max_tokens=3, ignore_eos=True)]
-    assert [case.continuation for case in read_golden(path).cases] == served
+    golden = read_golden(path)
+    assert [case.continuation for case in golden.cases] == served
+    assert [sample.ids for sample in golden.settings.samples[-2:]] == [case.prompt for case in golden.cases[:2]]
+    baseline = read_golden(recorded(built(folder), "--input", tmp_path / "prompts.jsonl", "--max-tokens", 3))
+    assert baseline.settings.samples == golden.settings.samples
 
 
 @pytest.mark.parametrize("name", ["decilm", "internlm2-reward", "t5gemma"])
@@ -129,6 +133,7 @@ def test_a_missing_reference_says_what_is_needed(tmp_path, files, flags, cause):
     ("name", "prompts", "cause"),
     [
         ("llama", [], "has none"),
+        ("llama", [{"prompt": [5], "params": {"top_k": 1}}], "but not top_k"),
         ("llama", [[5]] * 65, "1 to 64 prompts"),
         ("llama", [[5], [128]], "Line 2 of"),
         ("llama", [[5], {"label": 1}], "Line 2 of"),

@@ -1,0 +1,158 @@
+"""The reference's model, with hooks that keep what each layer computes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .loading import load_model, stored_tensors
+
+
+class Reference:
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._request = request
+        model = load_model(request)
+        self.config = model.config
+        holder, self._layers = _find_layers(model, request["layers"])
+        # The model without its head. BERT's layers and embeddings have different parents.
+        self.body = holder if any("embed" in name for name, _ in holder.named_children()) else model.base_model
+        self._model = self.body if request["head"] == "none" else model
+        self._device = next(self.body.parameters()).device
+
+        self._kept: list[int] = []  # the positions at which layers' outputs are kept
+        self._isolating = False
+        self._logit_rows = 1
+        self._taps: list[torch.Tensor] = []
+        self._margins: list[torch.Tensor] = []
+        self.first_input = self.hidden = torch.zeros(0)
+
+        self._layers[0].register_forward_pre_hook(self._before_layers, with_kwargs=True)
+        for layer in self._layers:
+            layer.register_forward_hook(self._after_layer)
+            if request["experts"] and (router := _find_router(layer, request["experts"]["count"])):
+                router.register_forward_pre_hook(self._before_router)
+        self.body.register_forward_hook(self._after_body)
+        if request["head"] == "language":  # the logits of a whole long prompt would take gigabytes
+            head = model.get_output_embeddings()
+            head.register_forward_pre_hook(lambda module, args: args[0][:, -self._logit_rows :])
+        if request["head"] == "eos_classifier":
+            stored = stored_tensors(request)
+            self._classifier = torch.nn.Linear(1, 1).requires_grad_(False)
+            self._classifier.weight.data = stored["classification_head.weight"].float()
+            self._classifier.bias.data = stored["classification_head.bias"].float()
+
+    def run(
+        self, prompt: list[int], new_tokens: int, positions: list[int], token_types: list[int] | None
+    ) -> dict[str, Any]:
+        tokens, head = list(prompt), self._request["head"]
+        self._logit_rows = max(new_tokens, 1)
+        for _ in range(new_tokens - 1):
+            tokens.append(int(self._forward([], input_ids=tokens)[-1].argmax()))
+        types = {"token_type_ids": token_types} if token_types else {}
+        output = self._forward(positions, input_ids=tokens, **types)
+        hidden = self.hidden[: len(prompt)]
+        logits, scores = torch.zeros(0, self._request["vocab_size"]), torch.zeros(0)
+        if head == "language":
+            logits = output
+            tokens.append(int(logits[-1].argmax()))
+        elif head == "eos_classifier":
+            end = max(index for index, token in enumerate(prompt) if token in self._request["markers"])
+            scores = self._classifier(hidden[end])
+        elif head != "none":
+            scores = output.reshape(-1)
+        parts = {"taps": torch.stack(self._taps), "hidden": hidden, "logits": logits, "scores": scores}
+        arrays = {name: part.numpy() for name, part in parts.items()}
+        return {"continuation": tokens[len(prompt) :], "margins": self._stacked_margins(), **arrays}
+
+    def run_isolated(self, probes: torch.Tensor) -> dict[str, Any]:
+        """For each of the input embeddings, what every layer and the heads make of the first layer's input."""
+        self._isolating, self._logit_rows = True, 1
+        states, heads, margins = [], [], []
+        for probe in probes:
+            output = self._forward(list(range(len(probe))), inputs_embeds=probe)
+            if self._request["head"] == "eos_classifier":
+                output = self._classifier(self.hidden[-1])
+            states.append(torch.stack([*self._taps[1:], self.hidden]).numpy())
+            heads.append(np.zeros(0) if self._request["head"] == "none" else output.reshape(-1).numpy())
+            margins.append(self._stacked_margins())
+        return {"states": np.stack(states, 1), "heads": np.stack(heads), "margins": np.stack(margins, 1)}
+
+    def round_to_bfloat16(self) -> None:
+        """From now on the weights, and what each module gives, are rounded as a bfloat16 engine rounds them."""
+        models = [self._model, *([self._classifier] if self._request["head"] == "eos_classifier" else [])]
+        modules = [(name, module) for model in models for name, module in model.named_modules()]
+        for _, module in modules:
+            if hasattr(module, "base_layer") and hasattr(module, "merge"):  # PEFT's, which a build merges first
+                module.merge()
+        for name, module in modules:
+            if "Norm" not in type(module).__name__:  # an engine keeps their weights in float32
+                for parameter in module.parameters(recurse=False):
+                    parameter.copy_(_rounded(parameter))
+            if module in self._layers or not (any(module.children()) or "rotary" in name):
+                module.register_forward_hook(lambda module, args, output: _rounded(output), prepend=True)
+
+    def _forward(self, kept: list[int], **inputs: Any) -> torch.Tensor:
+        """The model's first output. No cache is used, so that the reference shares no fault with a cached path."""
+        self._kept = kept
+        batch = {name: torch.as_tensor(values, device=self._device)[None] for name, values in inputs.items()}
+        shape = next(iter(batch.values())).shape[:2]
+        mask = torch.ones(shape, dtype=torch.long, device=self._device)
+        no_cache = {"use_cache": False} if self._request["causal"] else {}
+        return self._model(**batch, attention_mask=mask, **no_cache)[0][0].float().cpu()
+
+    def _before_layers(self, module: torch.nn.Module, args: Any, keywords: Any) -> None:
+        self.first_input = args[0] if args else keywords["hidden_states"]
+        self._taps, self._margins = [], []
+        self._keep(self.first_input)
+
+    def _after_layer(self, module: torch.nn.Module, args: Any, output: Any) -> Any:
+        state = output if torch.is_tensor(output) else output[0]
+        self._keep(state)
+        if len(self._margins) < len(self._taps) - 1:  # a layer without experts has nothing to choose
+            self._margins.append(torch.ones(state.shape[1]))
+        if not self._isolating:
+            return None
+        passed_on = self.first_input.to(state.device)
+        return passed_on if torch.is_tensor(output) else (passed_on, *output[1:])
+
+    def _before_router(self, module: torch.nn.Module, args: Any) -> None:
+        """Notes by how much each token's last chosen expert beats the next, relative to the size of the logits."""
+        logits = args[0].flatten(0, -2).float() @ module.weight.float().T
+        top_k = self._request["experts"]["top_k"]
+        ranked = logits.sort(descending=True).values
+        size = logits.square().mean(dim=1).sqrt().clamp(min=1e-30)
+        self._margins.append(((ranked[:, top_k - 1] - ranked[:, top_k]) / size).cpu())
+
+    def _after_body(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        self.hidden = output[0][0].float().cpu()
+
+    def _keep(self, state: torch.Tensor) -> None:
+        self._taps.append(state[0, self._kept].float().cpu())
+
+    def _stacked_margins(self) -> Any:
+        """`[layers, tokens]`, with no layers in a model that has no experts."""
+        return torch.stack(self._margins)[: None if self._request["experts"] else 0].numpy()
+
+
+def _find_layers(model: torch.nn.Module, count: int) -> tuple[torch.nn.Module, list[torch.nn.Module]]:
+    """The first list of that many modules outside a T5's decoder, and the module that holds it."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == count and "decoder" not in name:
+            return model.get_submodule(name.rpartition(".")[0]), list(module)
+    raise ValueError(f"{type(model).__name__} has no list of {count} layers")
+
+
+def _find_router(layer: torch.nn.Module, experts: int) -> torch.nn.Module | None:
+    for name, module in layer.named_modules():
+        weight = getattr(module, "weight", None)
+        if {"gate", "router"} & set(name.split(".")) and weight is not None and len(weight) == experts:
+            return module
+    return None
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_rounded, value))
+    return value.bfloat16().to(value.dtype) if torch.is_tensor(value) and value.is_floating_point() else value

@@ -1,0 +1,60 @@
+"""A 3% error in one matrix fails a 16-bit check at its own layer. `golden/faults.py` is the whole sweep."""
+
+import numpy as np
+import pytest
+
+from golden.faults import Tally, checked, faults_of, stage_of, tensors_of, with_error
+from llmc.golden.golden_file import read_golden
+from llmc.golden.isolated import MAGNITUDES, PROMPTS, REPEATS, TOKENS, Isolated, probe_inputs
+from llmc.weights.recipes import BFLOAT16
+from tests.golden.support import PROJECT
+from tests.support.checkpoints import FIVE
+
+COMPILED = [pytest.mark.gpu, pytest.mark.ptx]
+# In each model, the matrix whose error shows least.
+FAINTEST = {
+    "llama-classifier": "model.layers.0.self_attn.k_proj.weight",
+    "decilm": "model.layers.3.self_attn.k_proj.weight",
+    "t5gemma": "encoder.layers.1.self_attn.q_proj.weight",
+    "persimmon": "model.layers.1.self_attn.dense.weight",
+    "internlm2": "model.layers.1.attention.wo.weight",
+}
+
+
+def test_the_made_up_inputs_are_exact_in_16_bits():
+    inputs = probe_inputs(0, MAGNITUDES, 64)
+    assert all((inputs.astype(dtype).astype(np.float32) == inputs).all() for dtype in (np.float16, BFLOAT16))
+    assert np.sqrt(np.square(inputs).reshape(2, -1).mean(axis=1)) == pytest.approx(MAGNITUDES, rel=0.05)
+
+
+@pytest.mark.parametrize("shared", [0.0, 0.005])
+def test_a_bias_shows_under_twice_as_much_noise(shared):
+    rng = np.random.default_rng(0)
+    exact = {"states": rng.normal(size=(1, PROMPTS, TOKENS, 256)), "heads": np.zeros((0, 0)), "margins": []}
+    alike = rng.normal(size=(1, PROMPTS // REPEATS, TOKENS, 256)).repeat(REPEATS, axis=1)
+    states = exact["states"] + shared * alike + 0.01 * rng.normal(size=alike.shape)
+    for deviation in Isolated.of(0, MAGNITUDES, exact, exact).deviations(states, exact["heads"])[0]:
+        assert deviation.bias == pytest.approx(shared, abs=0.0005 if shared else 0.002)
+        assert deviation.noise == pytest.approx(0.01, rel=0.05)
+
+
+@pytest.mark.parametrize("model", ["t5gemma", "persimmon", "bert"])
+def test_every_matrix_is_judged_on_its_own(model):
+    """In float32 arithmetic, under bfloat16's limits."""
+    golden, tensors, tally = read_golden(PROJECT / f"{model}.golden"), tensors_of(model), Tally()
+    assert checked(model, tensors, golden, "cpu", "float32").passed
+    for names, kind in faults_of(model, tensors):
+        if kind == "noise":
+            tally.add(checked(model, with_error(tensors, names, kind), golden, "cpu", "float32"), names)
+    assert tally.caught == tally.planted >= 10 and not tally.misnamed
+
+
+@pytest.mark.parametrize("model", FIVE)
+@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=COMPILED) for dtype in ("float16", "bfloat16")])
+def test_the_faintest_error_is_named_in_16_bits(model, dtype):
+    golden, tensors, name = read_golden(PROJECT / f"{model}.golden"), tensors_of(model), FAINTEST[model]
+    control = checked(model, tensors, golden, "cuda", dtype)
+    assert control.passed and control.alone, control.summary
+    for kind in ("scale", "noise"):
+        report = checked(model, with_error(tensors, [name], kind), golden, "cuda", dtype)
+        assert report.first_bad_stage == stage_of(name), kind
