@@ -1,0 +1,51 @@
+"""`llmc eval`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llmc.cli.options import PATH, choice, engine_argument
+from llmc.format.options import LoadOptions
+
+_SHARES = ("agreement", "neighbour_overlap")
+
+
+@click.command("eval")
+@engine_argument
+@click.option("--input", "input_path", type=PATH, required=True, metavar="FILE", help="Text, or JSON Lines (.jsonl).")
+@click.option("--against", type=PATH, metavar="DIR", help="Compare with this engine, which counts as the reference.")
+@click.option("--head", type=choice(("generate", "embed", "classify")), help="[default: what the model is made for]")
+@click.option("--window", type=int, help="Tokens that the model reads at once.  [default: its context]")
+@click.option("--stride", type=int, help="Tokens from one window to the next.  [default: half a window]")
+@click.option("--truncate", is_flag=True, help="Cut texts that are too long to embed or classify.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--device", help="cpu, cuda, cuda:N or a GPU's number.")
+@click.option("--threads", type=int, help="CPU threads for each engine.")
+def evaluate(
+    folder: Path,
+    input_path: Path,
+    against: Path | None,
+    as_json: bool,
+    device: str | None,
+    threads: int | None,
+    **options: Any,
+) -> None:
+    """Measure an engine's perplexity on a text, or how far its answers lie from another engine's.
+
+    \b
+    Example:
+      llmc eval small --input article.txt --against engine
+    """
+    from llmc.tools import eval as tool
+
+    load = LoadOptions(device=device, threads=threads)
+    results = tool.evaluate(folder, input_path, against and against.expanduser(), tool.EvalOptions(**options), load)
+    if as_json:
+        click.echo(json.dumps(results))
+        return
+    for name, value in results.items():
+        if value is not None:
+            form = ".2%" if name in _SHARES else ".6g" if isinstance(value, float) else ","
+            click.echo(f"{name.replace('_', ' '):20}{value:{form}}")
