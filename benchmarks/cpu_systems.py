@@ -71,8 +71,7 @@ class Contest:
     def systems(self, report: Report, peers: list[str], sequences: int, length: int) -> Iterator[dict[str, Serve]]:
         """Each has room for `sequences` of `length` tokens, and is warm. A peer that is absent or fails is noted."""
         with ExitStack() as stack:
-            options = {"threads": self.threads, "kv_cache_tokens": 2 * sequences * length, "prefix_caching": False}
-            engine = stack.enter_context(llmc.load(self.engine, **options))
+            engine = stack.enter_context(llmc.load(self.engine, threads=self.threads, prefix_caching=False))
             systems: dict[str, Serve] = {"llmc": lambda requests: asyncio.run(_serve(engine, requests))}
             for peer, opener in self._openers(stack, sequences, length).items():
                 try:
