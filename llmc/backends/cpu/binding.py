@@ -196,7 +196,7 @@ class Binder:
             raise LlmcError(f"The cpu target takes heads of up to {_MAX_HEAD_DIM}, not {op.head_dim}.")
         settings = ("heads", "kv_heads", "head_dim", "window", "scale", "softcap")
         fields |= {name: getattr(op, name) for name in settings}
-        fields["queries"] = self._structs("Queries", tokens * op.heads // op.kv_heads + _SHELF_SIZE)
+        fields["queries"] = self._structs("Queries", tokens * op.heads + _SHELF_SIZE)
         return struct("Attention", **fields, shelf=self._structs("Mixture", _SHELF_SIZE), shelf_size=_SHELF_SIZE)
 
     def _name(self, index: int) -> str:

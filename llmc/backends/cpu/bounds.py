@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import pairwise
 
 from llmc.base.errors import LlmcError
 from llmc.weights.recipes import Array
@@ -24,9 +23,9 @@ class Between:
     end: int | str
 
     def check(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> None:
-        values = feeds[self.name]
         end = sizes[self.end] if isinstance(self.end, str) else self.end
-        if values.size and (values.min() < self.least or values.max() >= end):
+        values = _with_the_extremes(feeds[self.name])
+        if values and (min(values) < self.least or max(values) >= end):
             raise refusal(f"`{self.name}` is not between {self.least} and {end - 1}")
 
 
@@ -38,7 +37,7 @@ class Embeddable:
     embeds: str
 
     def check(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> None:
-        if feeds[self.tokens].min(initial=0) < -len(feeds[self.embeds]):
+        if min(_with_the_extremes(feeds[self.tokens]), default=0) < -len(feeds[self.embeds]):
             raise refusal(f"`{self.tokens}` names a row that `{self.embeds}` lacks")
 
 
@@ -52,17 +51,23 @@ class Sequences:
     block_table: str | None = None
 
     def check(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> None:
-        starts = feeds[self.query_starts].astype(np.int64)
+        starts = feeds[self.query_starts].tolist()
         tokens = sizes[self.tokens] if isinstance(self.tokens, str) else self.tokens
-        counts = starts[1:] - starts[:-1]
-        if not len(starts) or starts[0] or starts[-1] != tokens or counts.min(initial=0) < 0:
+        counts = [stop - start for start, stop in pairwise(starts)]
+        if not starts or starts[0] or starts[-1] != tokens or min(counts, default=0) < 0:
             raise refusal(f"`{self.query_starts}` does not rise from 0 to {tokens}")
         if self.context_lens and self.block_table:
-            lengths, table = feeds[self.context_lens], feeds[self.block_table]
-            if not len(counts) == len(lengths) == len(table):
+            lengths, (rows, blocks) = feeds[self.context_lens].tolist(), feeds[self.block_table].shape
+            if not len(counts) == len(lengths) == rows:
                 raise refusal("the inputs disagree on the number of sequences")
-            if (lengths < counts).any() or lengths.max(initial=0) > table.shape[1] * BLOCK_TOKENS:
+            if not all(new <= length <= blocks * BLOCK_TOKENS for new, length in zip(counts, lengths, strict=True)):
                 raise refusal(f"`{self.context_lens}` does not fit the new tokens and `{self.block_table}`")
+
+
+def _with_the_extremes(values: Array) -> list[int]:
+    """Some of the values, with the least and the largest. For a few, Python is faster than a call of numpy."""
+    found: list[int] = values.ravel().tolist() if values.size <= 256 else [values.min(), values.max()]
+    return found
 
 
 Bound = Between | Embeddable | Sequences

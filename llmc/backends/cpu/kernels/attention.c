@@ -25,16 +25,12 @@ _Static_assert(sizeof(Desk) <= OWN_BYTES, "a thread's scratch is too small");
 
 INLINE long group_of(const Attention *op) { return op->heads / op->kv_heads; }
 
-INLINE long token_of(const Attention *op, long sequence, long query) {
-    return op->query_starts[sequence] + query / group_of(op);
-}
-
-// The positions that a query attends to.
-static Range keys_seen(const Attention *op, long sequence, long query) {
+// The positions that a sequence's `token`th new token attends to.
+INLINE Range keys_seen(const Attention *op, long sequence, long token) {
     long tokens = op->query_starts[sequence + 1] - op->query_starts[sequence];
-    long position = query / group_of(op), reach = op->window ? op->window : INT32_MAX;
-    if (!op->block_table) return (Range){most(0, position - reach), least(tokens, position + reach + 1)};
-    position += op->context_lens[sequence] - tokens;
+    long reach = op->window ? op->window : INT32_MAX;
+    if (!op->block_table) return (Range){most(0, token - reach), least(tokens, token + reach + 1)};
+    long position = op->context_lens[sequence] - tokens + token;
     return (Range){most(0, position - reach + 1), position + 1};
 }
 
@@ -123,12 +119,12 @@ static void mix_tile(const Attention *op, Desk *desk, long query, int rows, long
     WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, columns, value_tile(shape, desk, keys, op->head_dim, fetch, mixtures)));
 }
 
-static void mix_span(const Attention *op, Desk *desk, Queries queries, long head, long span, Mixture *mixtures) {
+static void mix_span(const Attention *op, Desk *desk, Queries queries, long span, Mixture *mixtures) {
     long first = desk->seen[0].first / BLOCK_TOKENS, last = (desk->seen[queries.count - 1].end - 1) / BLOCK_TOKENS;
     long elements = BLOCK_TOKENS * op->head_dim;
     for (long i = 0; i < 2 * SPAN_BLOCKS; i++) {
         long index = span * SPAN_BLOCKS + i, held = least(most(index, first), last);
-        const char *block = cached_head(op, block_of(op, queries.sequence, held), head);
+        const char *block = cached_head(op, block_of(op, queries.sequence, held), queries.head);
         desk->blocks[i] = (const float *)block;
         if (op->fp8 && i < SPAN_BLOCKS && index == held) {
             widen_cached(desk->widened[i], block, elements, op->k_scale);
@@ -157,14 +153,19 @@ static void merge(Mixture *whole, const Mixture *part, long dim) {
     whole->peak = peak;
 }
 
-// Where a query lies in a row of q, or of the output.
-INLINE float *query_in(Rows rows, const Attention *op, long sequence, long head, long query) {
-    long group = group_of(op);
-    return row_of(rows, token_of(op, sequence, query)) + (head * group + query % group) * op->head_dim;
+// Where a query lies in q, and its result in the output.
+typedef struct {
+    long row, column;
+} Place;
+
+INLINE Place place_of(const Attention *op, Queries queries, int index) {
+    int group = group_of(op), query = queries.first + index;
+    long head = queries.head * group + query % group;
+    return (Place){op->query_starts[queries.sequence] + query / group, head * op->head_dim};
 }
 
-static void write_result(const Attention *op, long sequence, long head, long query, const Mixture *mixture) {
-    float *out = query_in(op->out, op, sequence, head, query), scale = 1 / mixture->total;
+static void write_result(const Attention *op, Place place, const Mixture *mixture) {
+    float *out = row_of(op->out, place.row) + place.column, scale = 1 / mixture->total;
     for (long i = 0; i < op->head_dim; i += LANES)
         store_some(out + i, load(mixture->values + i) * scale, op->head_dim - i);
 }
@@ -172,57 +173,53 @@ static void write_result(const Attention *op, long sequence, long head, long que
 typedef struct {
     const Attention *op;
     const Queries *list;
-    long count;   // of tasks for each KV head
-    long shelved; // mixtures for each KV head, if each span is a task
+    long count;
+    long shelved; // mixtures in all, if each span is a task
 } AttentionJob;
 
 static void attend(const void *arguments, long index, void *own) {
     const AttentionJob *job = arguments;
     const Attention *op = job->op;
-    Queries queries = job->list[index % job->count];
-    long head = index / job->count;
+    Queries queries = job->list[index];
     Desk *desk = own;
-    for (long i = 0; i < queries.count; i++) {
-        long query = queries.first + i, token = token_of(op, queries.sequence, query);
-        rotate(op, desk->queries[i], query_in(op->q, op, queries.sequence, head, query), token, op->scale);
-        desk->seen[i] = keys_seen(op, queries.sequence, query);
-        desk->merged[i].total = 0;
+    for (int i = 0; i < queries.count; i++) {
+        Place place = place_of(op, queries, i);
+        rotate(op, desk->queries[i], row_of(op->q, place.row) + place.column, place.row, op->scale);
+        desk->seen[i] = keys_seen(op, queries.sequence, place.row - op->query_starts[queries.sequence]);
     }
-    if (job->shelved)
-        return mix_span(op, desk, queries, head, queries.first_span, op->shelf + head * job->shelved + queries.shelf);
-    for (long span = queries.first_span; span < queries.first_span + queries.spans; span++) {
-        mix_span(op, desk, queries, head, span, desk->latest);
-        for (long i = 0; i < queries.count; i++) merge(desk->merged + i, desk->latest + i, op->head_dim);
+    if (job->shelved) return mix_span(op, desk, queries, queries.first_span, op->shelf + queries.shelf);
+    mix_span(op, desk, queries, queries.first_span, desk->merged);
+    for (long span = 1; span < queries.spans; span++) {
+        mix_span(op, desk, queries, queries.first_span + span, desk->latest);
+        for (int i = 0; i < queries.count; i++) merge(desk->merged + i, desk->latest + i, op->head_dim);
     }
-    for (long i = 0; i < queries.count; i++)
-        write_result(op, queries.sequence, head, queries.first + i, desk->merged + i);
+    for (int i = 0; i < queries.count; i++) write_result(op, place_of(op, queries, i), desk->merged + i);
 }
 
 static void merge_shelved(const void *arguments, long index) {
-    const AttentionJob *job = arguments;
-    const Attention *op = job->op;
-    Queries queries = job->list[index % job->count];
-    long head = index / job->count;
-    const Mixture *parts = op->shelf + head * job->shelved + queries.shelf;
-    for (long i = 0; i < queries.count; i++) {
-        Mixture whole;
-        whole.total = 0;
-        for (long span = 0; span < queries.spans; span++) merge(&whole, parts + span * queries.count + i, op->head_dim);
-        write_result(op, queries.sequence, head, queries.first + i, &whole);
+    const Attention *op = arguments;
+    Queries queries = op->queries[index];
+    for (int i = 0; i < queries.count; i++) {
+        Mixture *whole = op->shelf + queries.shelf + i;
+        for (long span = 1; span < queries.spans; span++) merge(whole, whole + span * queries.count, op->head_dim);
+        write_result(op, place_of(op, queries, i), whole);
     }
 }
 
 // Lists the queries in runs of TASK_QUERIES, and counts the mixtures of all their spans.
 static AttentionJob list_queries(const Attention *op) {
     AttentionJob job = {op, op->queries};
+    int group = group_of(op);
     for (long sequence = 0; sequence < sequence_count(op); sequence++) {
-        long queries = (op->query_starts[sequence + 1] - op->query_starts[sequence]) * group_of(op);
-        for (long first = 0; first < queries; first += TASK_QUERIES) {
-            long count = least(TASK_QUERIES, queries - first);
-            long first_span = keys_seen(op, sequence, first).first / SPAN;
-            long spans = pieces(keys_seen(op, sequence, first + count - 1).end, SPAN) - first_span;
-            op->queries[job.count++] = (Queries){sequence, first, count, first_span, spans, job.shelved};
-            job.shelved += count * spans;
+        int queries = (op->query_starts[sequence + 1] - op->query_starts[sequence]) * group;
+        for (long head = 0; head < op->kv_heads; head++) {
+            for (int first = 0; first < queries; first += TASK_QUERIES) {
+                int count = least(TASK_QUERIES, queries - first);
+                long first_span = keys_seen(op, sequence, first / group).first / SPAN;
+                long spans = pieces(keys_seen(op, sequence, (first + count - 1) / group).end, SPAN) - first_span;
+                op->queries[job.count++] = (Queries){sequence, head, first, count, first_span, spans, job.shelved};
+                job.shelved += count * spans;
+            }
         }
     }
     return job;
@@ -230,25 +227,24 @@ static AttentionJob list_queries(const Attention *op) {
 
 // For too few queries to keep the threads busy: each span is a task, and their results are merged afterwards.
 static void attend_by_span(Threads *threads, AttentionJob whole) {
-    Queries *list = whole.op->queries + whole.count;
-    AttentionJob split = {whole.op, list, 0, whole.shelved};
+    const Attention *op = whole.op;
+    Queries *list = op->queries + whole.count;
+    AttentionJob split = {op, list, 0, whole.shelved};
     for (long i = 0; i < whole.count; i++) {
         Queries part = whole.list[i];
         for (long span = 0; span < whole.list[i].spans; span++, part.first_span++, part.shelf += part.count)
             list[split.count++] = part;
     }
-    long heads = whole.op->kv_heads;
-    in_parallel(threads, attend, &split, split.count * heads);
-    for_each(threads, merge_shelved, &whole, whole.count * heads, whole.shelved * whole.op->head_dim / whole.count);
+    in_parallel(threads, attend, &split, split.count);
+    for_each(threads, merge_shelved, op, whole.count, whole.shelved * op->head_dim / whole.count);
 }
 
 void run_attention(Threads *threads, const Attention *op) {
     if (!*op->q.count) return;
     write_cache(threads, op);
     AttentionJob job = list_queries(op);
-    long tasks = job.count * op->kv_heads;
-    if (threads->count > 1 && tasks < 4 * threads->count && job.shelved * op->kv_heads <= op->shelf_size)
-        return attend_by_span(threads, job);
+    bool too_few = threads->count > 1 && job.count < 4 * threads->count;
+    if (too_few && job.shelved <= op->shelf_size) return attend_by_span(threads, job);
     job.shelved = 0;
-    in_parallel(threads, attend, &job, tasks);
+    in_parallel(threads, attend, &job, job.count);
 }

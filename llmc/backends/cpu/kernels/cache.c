@@ -16,8 +16,14 @@ INLINE long block_of(const Attention *op, long sequence, long index) {
     return op->query_starts[sequence] / BLOCK_TOKENS + sequence + index;
 }
 
+// A task reads a short piece of many rows, which no hardware foresees. The next task reads the piece beside it.
+INLINE void prefetch_next_head(const Attention *op, const float *head) {
+    for (long i = 0; i < op->head_dim; i += LINE / sizeof *head) prefetch(head + op->head_dim + i);
+}
+
 // One head of one token, rotated and then multiplied by `scale`.
 static void rotate(const Attention *op, float *restrict out, const float *restrict x, long token, float scale) {
+    prefetch_next_head(op, x);
     long half = op->angles.width / 2;
     const float *cosines = row_of(op->angles, token), *sines = cosines + half;
     for (long i = 0; i < half; i += LANES) {
@@ -44,6 +50,7 @@ static void write_head(const Attention *op, long token, long head) {
     long dim = op->head_dim, offset = op->places[token] % BLOCK_TOKENS;
     long value_start = (BLOCK_TOKENS + offset) * dim;
     const float *value = row_of(op->v, token) + head * dim;
+    prefetch_next_head(op, value);
     float key[MAX_HEAD_DIM];
     rotate(op, key, row_of(op->k, token) + head * dim, token, 1);
     char *codes = cached_head(op, op->places[token] / BLOCK_TOKENS, head);
@@ -55,14 +62,19 @@ static void write_head(const Attention *op, long token, long head) {
         return;
     }
     float *floats = (float *)codes;
+    _Pragma("clang loop vectorize(disable)") // scatter instructions are slower
     for (long i = 0; i < dim; i++) floats[i * BLOCK_TOKENS + offset] = key[i];
     copy_row(floats + value_start, value, dim);
 }
 
-// Items go head by head, as attention's tasks do, so that a thread mostly reads what it wrote itself.
+// A key touches a cache line for each of its elements, and the tokens of a block share those lines.
+INLINE long tokens_together(const Attention *op) { return least(BLOCK_TOKENS, pieces(*op->q.count, sequence_count(op))); }
+
+// An item is one head of those tokens.
 static void write_item(const void *arguments, long item) {
     const Attention *op = arguments;
-    write_head(op, item % *op->q.count, item / *op->q.count);
+    long together = tokens_together(op), first = item / op->kv_heads * together, head = item % op->kv_heads;
+    for (long token = first; token < least(first + together, *op->q.count); token++) write_head(op, token, head);
 }
 
 static void write_cache(Threads *threads, const Attention *op) {
@@ -70,9 +82,8 @@ static void write_cache(Threads *threads, const Attention *op) {
         long start = op->query_starts[sequence], place = block_of(op, sequence, 0) * BLOCK_TOKENS;
         for (long token = start; token < op->query_starts[sequence + 1]; token++) op->places[token] = place++;
     }
-    // A key touches a cache line for each of its elements, which tokens of one sequence share.
-    long tokens = *op->q.count, sharing = least(BLOCK_TOKENS, pieces(tokens, sequence_count(op)));
-    for_each(threads, write_item, op, tokens * op->kv_heads, op->head_dim * LINE / sharing);
+    long items = pieces(*op->q.count, tokens_together(op)) * op->kv_heads;
+    for_each(threads, write_item, op, items, op->head_dim * LINE);
 }
 
 static void widen_cached(float *out, const char *codes, long count, float scale) {

@@ -115,10 +115,10 @@ typedef struct {
     const float *matrices;
 } LoraUp;
 
-// Neighbouring queries of one sequence, and the spans of keys that one task mixes for them. A query is one
-// head of one token; those that share a KV head are counted token by token.
+// Neighbouring queries of one sequence and KV head, and the spans of keys that one task mixes for them.
+// A query is one head of one token, and they are counted token by token.
 typedef struct {
-    int sequence, first, count;
+    int sequence, head, first, count;
     int first_span, spans;
     int shelf; // where the results lie, if each span is a task
 } Queries;
@@ -140,7 +140,7 @@ typedef struct {
     const long *edges, *table_width; // there is one more edge in `query_starts` than sequences
     long heads, kv_heads, head_dim, window, fp8;
     float scale, softcap, k_scale, v_scale;
-    Queries *queries; // scratch: one for each token and head of a group, and `shelf_size` more
+    Queries *queries; // scratch: one for each token and head, and `shelf_size` more
     Mixture *shelf;   // scratch
     long shelf_size;
 } Attention;

@@ -1,7 +1,7 @@
 // A product in two rounds: the input rows are made ready, then each task multiplies a block of them by a panel.
 
-#define BLOCK_ROWS 96       // they stay in the second-level cache while the panels pass
-#define STREAM_AHEAD 2048   // how far a single pass over the weights looks ahead, in bytes
+#define BLOCK_ROWS 96     // they stay in the second-level cache while the panels pass
+#define STREAM_AHEAD 8192 // how far a single pass over the weights looks ahead, in bytes
 
 // Rounds a group of inputs to int8, by their largest magnitude.
 static Summary round_group(enum Format format, signed char *codes, const float *x, long count) {
@@ -90,6 +90,17 @@ INLINE Block part_of(Block whole, long index, long count) {
     return (Block){whole.first + first, end - first, whole.expert};
 }
 
+// Asks for the lines that `finish_tile` will touch, which then arrive while the tile is computed.
+static void prefetch_results(const Product *op, Block rows, long panel) {
+    long outputs = PANEL >> op->weights.gated;
+    for (long row = rows.first; row < rows.first + rows.count; row++) {
+        for (long i = panel * outputs; i < (panel + 1) * outputs; i += LINE / sizeof(float)) {
+            __builtin_prefetch(row_of(op->out, row) + i, 1);
+            if (op->residual.data) prefetch(row_of(op->residual, row) + i);
+        }
+    }
+}
+
 static void multiply_block(const void *arguments, long index, void *own) {
     const ProductJob *job = arguments;
     const Product *op = job->op;
@@ -115,6 +126,7 @@ static void multiply_block(const void *arguments, long index, void *own) {
         Block rows = part_of(block, i, tiles);
         tile->x = inputs + rows.first * tile->x_stride;
         tile->summaries = op->summaries + rows.first * tile->groups;
+        prefetch_results(op, rows, panel);
         multiply(tile, rows.count);
         finish_tile(op, tile->totals, rows.first, rows.count, panel, stored);
     }
@@ -129,5 +141,7 @@ static void multiply_blocks(Threads *threads, const Product *op, const Block *bl
 }
 
 void run_product(Threads *threads, const Product *op) {
-    multiply_blocks(threads, op, 0, pieces(*op->x.count, BLOCK_ROWS));
+    // Smaller blocks, if a narrow matrix would otherwise leave threads without a task.
+    long rows = *op->x.count, for_threads = pieces(2 * threads->count, op->weights.panel_count);
+    multiply_blocks(threads, op, 0, most(pieces(rows, BLOCK_ROWS), least(for_threads, rows / (2 * TILE_ROWS))));
 }

@@ -108,7 +108,7 @@ INLINE void scaled_sums(Shape shape, bool rounded, bool has_zeros, Tile *tile, L
 }
 
 // Integer tiles hold unpacked weights in registers too, so they are smaller.
-INLINE int pass_vectors(bool rounded, int rows) { return tile_vectors(rounded ? pieces(3 * rows, 2) : rows); }
+INLINE int pass_vectors(bool rounded, int rows) { return tile_vectors(rounded ? rows + 1 : rows); }
 INLINE int tile_height(bool rounded) { return rounded ? 4 : TILE_ROWS; }
 
 INLINE void multiply_tile(enum Format format, bool rounded, int rows, Tile *tile) {

@@ -34,7 +34,6 @@ typedef __m256i Register;
 
 // A tile is the sums that stay in registers: up to TILE_ROWS rows of one to four vectors.
 #define TILE_ROWS 6
-#define TILE_SUMS (REGISTERS * 3 / 4)
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("clang loop unroll(full)")
@@ -64,7 +63,8 @@ typedef VECTOR(float, 4) Quad;
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }
 INLINE long pieces(long whole, long piece) { return (whole + piece - 1) / piece; }
-INLINE int tile_vectors(int rows) { return 4 * rows <= TILE_SUMS ? 4 : 2; }
+// Beside the sums, registers hold a row of vectors and what is broadcast.
+INLINE int tile_vectors(int rows) { return 4 * (rows + 1) < REGISTERS ? 4 : 2; }
 
 INLINE Floats splat(float value) { return value; }
 INLINE Floats load(const float *from) { return LOAD(Floats, from); }
