@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import numpy as np
 
 from llmc.base.errors import LlmcError, some
-from llmc.convert.fingerprints import fingerprints as fingerprints
 from llmc.weights.matrix import Matrix
 from llmc.weights.recipes import DTYPES, Weight
 

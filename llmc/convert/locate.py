@@ -3,7 +3,6 @@
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 from llmc.base.errors import LlmcError, brief
 
@@ -14,7 +13,7 @@ def is_local(name: str) -> bool:
     return bool(name) and Path(name).expanduser().exists()
 
 
-def locate(name: str, revision: str | None, patterns: Any) -> Path:
+def locate(name: str, revision: str | None, patterns: list[str]) -> Path:
     """A local folder. Of a repository it holds the files that match `patterns`; offline, the hub's cache serves."""
     if is_local(name):
         if revision:
@@ -27,7 +26,6 @@ def locate(name: str, revision: str | None, patterns: Any) -> Path:
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-    patterns = patterns([]) if callable(patterns) else patterns
     try:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:

@@ -57,11 +57,6 @@ class SlotLayout:
         return (item for site in self._own_sites for item in site.arrange(changes).items())
 
 
-def slot_contents(graph: ir.Graph, folder: Path) -> Iterator[tuple[str, Array]]:
-    layout = SlotLayout(graph)
-    return layout.arrange(layout.prepare(folder))
-
-
 def _check_saved(adapter: Adapter, slots: Slots, shapes: dict[str, tuple[int, int]], dtype: np.dtype) -> Array | None:
     """Refuse the whole tensors that a slot cannot stand in for, and return a classifier's new head."""
     head = None
