@@ -39,8 +39,8 @@ TOKENIZER_PATTERNS: list[str] = [
     "chat_template.json",
     f"{TEMPLATE_FOLDER}/*.jinja",
 ]
-_UNREAD_FORMATS = ("tekken.json", "vocab.json", "sentencepiece.bpe.model")
-_CONVERT = f"Save it as {JSON_FILE} with transformers' save_pretrained, or remove it to take only token ids."
+_UNREAD_FORMATS = ("tekken.json", "vocab.json", "sentencepiece.bpe.model", WORD_PIECE_FILE)
+_CONVERT = f"Save it as {JSON_FILE} with transformers' save_pretrained, and build again."
 
 
 def export_tokenizer(source: Path, out: Path, config_folder: Path | None = None) -> str | None:
@@ -50,8 +50,10 @@ def export_tokenizer(source: Path, out: Path, config_folder: Path | None = None)
     """
     path = _vocabulary_file(source)
     if path is None:
-        return f"The checkpoint has no {JSON_FILE} or {SENTENCEPIECE_FILE}: add one and build again."
+        return _no_text(source)
     config = read_tokenizer_config(source, config_folder)
+    if path.name == WORD_PIECE_FILE and config.pipeline != "bert":
+        return _no_text(source)
     named = dict(config.chat_templates)
     settings = TokenizerSettings(
         special_tokens=config.special_tokens,
@@ -85,10 +87,17 @@ def _vocabulary_file(source: Path) -> Path | None:
         return path
     if errors:
         raise errors[0]
+    return None
+
+
+def _no_text(source: Path) -> str:
+    """A format that llmc has no reader for still gives an engine for token ids, as it always has."""
     for name in _UNREAD_FORMATS:
         if (source / name).exists():
-            raise LlmcError(f"The checkpoint's tokenizer is a {name}, which llmc does not read. {_CONVERT}")
-    return None
+            reason = f"The checkpoint's tokenizer is a {name}, which llmc does not read for this model. {_CONVERT}"
+            warn(f"The engine will take only token ids. {reason}")
+            return reason
+    return f"The checkpoint has no {JSON_FILE} or {SENTENCEPIECE_FILE}: add one and build again."
 
 
 def _with_pipeline(settings: TokenizerSettings, path: Path, config: TokenizerConfig) -> TokenizerSettings:
@@ -98,8 +107,6 @@ def _with_pipeline(settings: TokenizerSettings, path: Path, config: TokenizerCon
         model = read_tokenizer_json(path)
         with library_errors(f"The added tokens of {path} cannot be read"):
             own = model.get_added_tokens_decoder()
-    elif config.pipeline != "bert":
-        raise LlmcError(f"The checkpoint's tokenizer is a {path.name}, read only for BERT. {_CONVERT}")
     stored = {token.content: _fields(token) for token in own.values()}
     wanted = [_fields(token) for _, token in config.tokens_over(own)]
     return replace(

@@ -21,6 +21,7 @@ _CLASS_TOKENS = {
 # Classes of transformers that put their own steps over the file's, and the pipeline that does the same.
 _PIPELINES = {
     "LlamaTokenizer": "llama",
+    "GPT2Tokenizer": "gpt2",
     "BertTokenizer": "bert",
     "DistilBertTokenizer": "bert",
     "RobertaTokenizer": "roberta",
@@ -119,6 +120,8 @@ def _pipeline_options(
         return {}
     if pipeline == "llama":
         return {"prefix_space": prefix_space}
+    if pipeline == "gpt2":
+        return {"prefix_space": bool(config.get("add_prefix_space"))}
     roles = ("bos_token", "eos_token") if pipeline == "xlm-roberta" else ("cls_token", "sep_token")
     if not named.keys() >= set(roles):
         raise LlmcError(f"The tokenizer's settings must name its {' and '.join(roles)}.")

@@ -16,6 +16,11 @@ def _llama(model: Tokenizer, prefix_space: str) -> None:
     model.decoder = decoders.Sequence([*steps, *strip])
 
 
+def _gpt2(model: Tokenizer, prefix_space: bool) -> None:
+    model.normalizer = None
+    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+
+
 def _bert(
     model: Tokenizer,
     first: str,
@@ -31,8 +36,7 @@ def _bert(
 
 
 def _roberta(model: Tokenizer, first: str, last: str, prefix_space: bool) -> None:
-    model.normalizer = None
-    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    _gpt2(model, prefix_space)
     model.post_processor = processors.RobertaProcessing(_with_id(model, last), _with_id(model, first))
 
 
@@ -52,6 +56,7 @@ def _with_id(model: Tokenizer, token: str) -> tuple[str, Any]:
 # The names and keywords are stored in engines.
 PIPELINES: dict[str, Callable[..., None]] = {
     "llama": _llama,
+    "gpt2": _gpt2,
     "bert": _bert,
     "roberta": _roberta,
     "xlm-roberta": _xlm_roberta,

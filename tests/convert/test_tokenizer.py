@@ -96,7 +96,7 @@ def test_published_encoders(tmp_path, name):
 
 
 def test_smollm2(tmp_path):
-    assert_like_transformers(smollm2_folder(), tmp_path, [*TEXTS, "In 2024<|im_end|>"])
+    assert_like_transformers(smollm2_folder(), tmp_path, [*TEXTS, "In 2024<|im_end|>", "x =  1\n    23", "ＡＢＣ ½"])
 
 
 @pytest.mark.parametrize(
@@ -191,10 +191,7 @@ def test_saved_padding_truncation_and_encoding_do_not_count(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"vocab.txt": b"a"}, "only for BERT"),
         ({"tokenizer.json": b"{}", "tokenizer.model": b""}, "is not a tokenizer"),
-        ({"tekken.json": b"{}"}, "is a tekken.json"),
-        ({"vocab.json": b"{}"}, "save_pretrained"),
         ({"tokenizer.json": LFS_POINTER}, "LFS pointer"),
         ({"tokenizer.model": LFS_POINTER}, "LFS pointer"),
         ({"tokenizer.json": b'{"model": '}, "is not a tokenizer"),
@@ -210,6 +207,13 @@ def test_unreadable_tokenizer_is_an_error_and_leaves_no_files(tmp_path, files, c
     with pytest.raises(LlmcError, match=cause):
         export_tokenizer(tmp_path, out)
     assert not list(out.iterdir())
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "vocab.json", "vocab.txt"])
+def test_a_format_without_a_reader_is_warned_of_and_leaves_token_ids(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.warns(UserWarning, match=f"only token ids.*is a {name}.*save_pretrained"):
+        assert name in export_tokenizer(tmp_path, tmp_path / "out")
 
 
 def test_absent_tokenizer_gives_a_reason(tmp_path):
