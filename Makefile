@@ -42,7 +42,7 @@ test-models: $(VENV)/.dev
 	$(BIN)/python scripts/tritonserver.py
 	$(PYTEST) -m "models and not (gpu or ptx)"
 
-test-clients: $(VENV)/.dev
+test-clients: $(VENV)/.dev .cache/clients/.installed
 	$(PYTEST) -m clients
 
 # It installs nothing, so name a Python that has llmc's dependencies.
@@ -67,4 +67,11 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" -e ".[dev]"
+	touch $@
+
+# Outside tools, over the development environment, whose versions they would otherwise change.
+.cache/clients/.installed: tests/clients/requirements.txt | $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c "import site; print(site.getsitepackages()[0])" > $$(echo $(@D)/lib/*/site-packages)/project.pth
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@

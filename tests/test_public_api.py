@@ -6,22 +6,26 @@ import inspect
 import pytest
 
 import llmc
+from llmc import modeling
 from llmc.cli import command
 from llmc.runtime.sampling import SamplingParams
 
 READOUT = "*, truncate=False, adapter=None"
+EMBEDDING = "prompt_name=None, dimensions=None, normalize=True"
 SIGNATURES = {
     "build": "model, out, target='auto', dtype='auto', *, max_seq_len=None, pooling=None, quantize=None, "
     "gpu_arch=None, kv_dtype='auto', lora=None, adapter_slots=0, adapter_rank=16, tp=1, pp=1, revision=None, "
-    "force=False, check=False",
+    "labels=None, calibrate=None, force=False, check=False",
     "load": "path, device=None, memory_fraction=0.9, kv_cache_tokens=None, max_batch_tokens=None, *, "
-    "max_batch_size=None, max_waiting=None, prefix_caching=True, threads=None",
-    "Completion": "text, token_ids, finish_reason, logprobs=None, index=0",
+    "max_batch_size=None, max_waiting=None, prefix_caching=True, threads=None, draft=None, draft_tokens=None, "
+    "verify=True",
+    "Completion": "text, token_ids, finish_reason, logprobs=None, index=0, tool_calls=None, reasoning=None, "
+    "prompt_logprobs=None",
     **dict.fromkeys(["Engine.generate", "Engine.agenerate"], "self, prompts, **params"),
     **dict.fromkeys(["Engine.stream", "Engine.astream"], "self, prompt, **params"),
-    **dict.fromkeys(
-        ["Engine.embed", "Engine.aembed", "Engine.classify", "Engine.aclassify"], f"self, prompts, {READOUT}"
-    ),
+    **dict.fromkeys(["Engine.embed", "Engine.aembed"], f"self, prompts, {READOUT}, {EMBEDDING}"),
+    **dict.fromkeys(["Engine.classify", "Engine.aclassify"], f"self, prompts, {READOUT}"),
+    "Engine.rerank": f"self, query, documents, {READOUT}",
     **dict.fromkeys(["Engine.logits", "Engine.hidden"], f"self, prompt, {READOUT}"),
     **dict.fromkeys(["Engine.stats", "Engine.close"], "self"),
     "Engine.load_adapter": "self, name, path",
@@ -31,22 +35,35 @@ GENERATION = {
     "max_tokens": 256, "min_tokens": 0, "temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": None,
     "n": 1, "stop": (), "stop_token_ids": (), "ignore_eos": False, "repetition_penalty": 1.0, "presence_penalty": 0.0,
     "frequency_penalty": 0.0, "logprobs": None, "adapter": None, "truncate": False,
+    "logit_bias": None, "prompt_logprobs": None, "tools": None, "tool_choice": "auto", "parallel_tool_calls": True,
+    "chat_template_kwargs": None, "continue_final_message": False, "parse_response": False, "json_schema": None,
+    "regex": None, "grammar": None, "choices": None,
 }  # fmt: skip
 SHAPE = "--target --dtype --max-seq-len --quantize --kv-dtype --tp --pp --revision"
 LOAD = "--device --memory-fraction --kv-cache-tokens --max-batch-tokens --max-batch-size --prefix-caching --threads"
+LOAD += " --verify"
+DRAFT = "--draft --draft-tokens"
 INPUT = f"--input --input-format --truncate --adapter --json {LOAD}"
 FLAGS = {
-    "build": f"-o --out {SHAPE} --pooling --gpu-arch --lora --adapter-slots --adapter-rank --check --force",
+    "build": f"-o --out {SHAPE} --pooling --gpu-arch --lora --adapter-slots --adapter-rank --check --force "
+    "--labels --calibrate",
     "generate": f"{INPUT} --chat --system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed "
-    "-n --n --stop --stop-token-id --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty --logprobs",
-    "embed": f"{INPUT} --per-token -o --out",
-    "classify": INPUT,
-    "inspect": f"{SHAPE} --gpu-memory --json",
+    "-n --n --stop --stop-token-id --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty "
+    f"--logprobs --prompt-logprobs --logit-bias {DRAFT} --tools --tool-choice --parallel-tool-calls --parse-response "
+    "--chat-template-kwargs --continue-final-message --json-schema --regex --grammar --choice",
+    "embed": f"{INPUT} --per-token -o --out --prompt-name --dimensions --normalize",
+    "classify": f"{INPUT} --text-pair",
+    "rerank": f"{INPUT} --top",
+    "inspect": f"{SHAPE} --gpu-memory --json --adapter-slots --adapter-rank",
     "golden record": "-o --out --input --input-format --max-tokens --dtype --device --lora --revision "
-    "--trust-remote-code --reference-python",
-    "golden check": "--json --junit --plot --tolerance-scale --adapter --device --max-batch-tokens",
-    "triton": f"-o --out --name --heads --adapter --max-waiting {LOAD}",
-    "bench": f"--batch --input-tokens --output-tokens --runs --json {LOAD}",
+    "--trust-remote-code --reference-python --pooling --labels --max-seq-len",
+    "golden check": "--json --junit --plot --tolerance --tolerance-scale --adapter --device --max-batch-tokens",
+    "triton": f"-o --out --name --heads --adapter --max-waiting {LOAD} {DRAFT}",
+    "bench": f"--batch --input-tokens --output-tokens --runs --prompt --json {LOAD} {DRAFT}",
+    "serve": "--host --port --name --api-key --adapter --max-waiting --max-body-bytes --shutdown-seconds "
+    f"{LOAD} {DRAFT}",
+    "export": "-o --out --head --pooling --max-seq-len --lora --revision",
+    "doctor": "--json",
 }
 
 
@@ -55,6 +72,11 @@ def test_names():
     methods = {name.removeprefix("Engine.") for name in SIGNATURES if "." in name}
     assert {name for name in dir(llmc.Engine) if name[0] != "_"} == methods | {"heads", "labels"}
     assert {field.name: field.default for field in dataclasses.fields(SamplingParams)} == GENERATION
+
+
+def test_names_for_architectures():
+    names = "Config Family Heads Module Value activation add attend experts gated_mlp qkv rotary scale stacked windows"
+    assert modeling.__all__ == names.split()
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

@@ -50,10 +50,10 @@ def export_tokenizer(source: Path, out: Path, config_folder: Path | None = None)
     """
     path = _vocabulary_file(source)
     if path is None:
-        return _no_text(source)
+        return _no_text(source, warns=config_folder is None)
     config = read_tokenizer_config(source, config_folder)
     if path.name == WORD_PIECE_FILE and config.pipeline != "bert":
-        return _no_text(source)
+        return _no_text(source, warns=config_folder is None)
     named = dict(config.chat_templates)
     settings = TokenizerSettings(
         special_tokens=config.special_tokens,
@@ -90,12 +90,13 @@ def _vocabulary_file(source: Path) -> Path | None:
     return None
 
 
-def _no_text(source: Path) -> str:
-    """A format that llmc has no reader for still gives an engine for token ids, as it always has."""
+def _no_text(source: Path, warns: bool) -> str:
+    """A format that llmc has no reader for gives an engine for token ids."""
     for name in _UNREAD_FORMATS:
         if (source / name).exists():
             reason = f"The checkpoint's tokenizer is a {name}, which llmc does not read for this model. {_CONVERT}"
-            warn(f"The engine will take only token ids. {reason}")
+            if warns:  # not for an adapter, whose base may have a tokenizer
+                warn(f"The engine will take only token ids. {reason}")
             return reason
     return f"The checkpoint has no {JSON_FILE} or {SENTENCEPIECE_FILE}: add one and build again."
 
