@@ -67,7 +67,8 @@ def token_flops(engine: Path) -> int:
 def mixed_requests(count: int, input_tokens: int, output_tokens: int) -> Requests:
     """Lengths are drawn evenly from an eighth of the given ones to twice them."""
     rng = np.random.default_rng(0)
-    lengths = [[int(rng.integers(max(1, n // 8), 2 * n)) for n in (input_tokens, output_tokens)] for _ in range(count)]
+    sizes = input_tokens, output_tokens
+    lengths = [[int(rng.integers(max(1, n // 8), 2 * n)) for n in sizes] for _ in range(count)]
     return [(random_prompts(1, length, seed)[0], tokens) for seed, (length, tokens) in enumerate(lengths)]
 
 
@@ -132,8 +133,9 @@ class Benchmark:
 
             contest = self._contest(self.given.model, "16 bits")
             fresh = {**os.environ, "LLMC_CACHE": str(scratch / "cache")}
+            load = [sys.executable, "-c", _TIME_LOAD, contest.engine]
             for which in ("first load, which compiles", "later load"):
-                printed = subprocess.check_output([sys.executable, "-c", _TIME_LOAD, contest.engine], env=fresh)
+                printed = subprocess.check_output(load, env=fresh)
                 self.report.add(f"{contest}, {which}", "llmc", float(printed), "s")
 
     def host(self) -> None:
@@ -161,22 +163,26 @@ class Benchmark:
         """Bandwidth drifts on a shared machine, so it is measured again beside each run."""
         inputs, outputs = self.given.input_tokens, self.given.output_tokens
         manifest = read_manifest(contest.engine)
-        read = step_weight_bytes(contest.engine, manifest) + (inputs + outputs / 2) * manifest.cache_bytes_per_token
+        cached = (inputs + outputs / 2) * manifest.cache_bytes_per_token
+        read = step_weight_bytes(contest.engine, manifest) + cached
         shares, prefills = [], []
         for _ in range(self.given.runs):
             times = served({"llmc": serve}, [(random_prompts(1, inputs)[0], outputs)], 1)["llmc"]
             shares.append(read * (outputs - 1) / times.decode / host_bandwidth(self.threads))
             prefills.append(inputs * token_flops(contest.engine) / times.first_token / self.peak)
         self.report.add(f"{contest}, batch 1, decode", "llmc", 100 * median(shares), "% of read bandwidth")
-        self.report.add(f"{contest}, batch 1, prefill", "llmc", 100 * median(prefills), "% of the float32 peak")
+        self.report.add(f"{contest}, batch 1, prefill", "llmc", 100 * median(prefills), "% of float32 peak")
 
     def _compare_output(self, work: str, requests: Requests, times: dict[str, Served]) -> list[float]:
         tokens = sum(count for _, count in requests)
-        return self._compare(work, {name: tokens / one.total for name, one in times.items()}, "output tokens/s")
+        rates = {name: tokens / one.total for name, one in times.items()}
+        return self._compare(work, rates, "output tokens/s")
 
     def _compare_phases(self, work: str, inputs: int, outputs: int, times: dict[str, Served]) -> None:
-        self._compare(f"{work}, prefill", {name: inputs / one.first_token for name, one in times.items()}, "tokens/s")
-        self._compare(f"{work}, decode", {name: (outputs - 1) / one.decode for name, one in times.items()}, "tokens/s")
+        prefill = {name: inputs / one.first_token for name, one in times.items()}
+        decode = {name: (outputs - 1) / one.decode for name, one in times.items()}
+        self._compare(f"{work}, prefill", prefill, "tokens/s")
+        self._compare(f"{work}, decode", decode, "tokens/s")
 
     def _compare(self, work: str, rates: dict[str, float], unit: str) -> list[float]:
         """Returns llmc's lead over the best peer, if one ran."""
@@ -189,7 +195,7 @@ class Benchmark:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default all")
     parser.add_argument(
         "--quick", action="store_true", help="one run of a quarter of the tokens; by default of `small`"
@@ -200,7 +206,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--long-tokens", type=int, default=4096)
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--runs", type=int, default=3, help="the longer parts take a third as many")
-    parser.add_argument("--cache", type=Path, default=Path(".cache/benchmarks"), help="keeps engines and peers' files")
+    parser.add_argument("--cache", type=Path, default=Path(".cache/benchmarks"), help="keeps what is built")
     parser.add_argument("--out", type=Path, default=Path("results/cpu"))
     if parser.parse_args(arguments).quick:
         parser.set_defaults(parts=["small"], input_tokens=32, long_tokens=1024, output_tokens=16, runs=1)

@@ -1,4 +1,4 @@
-"""Opens one checkpoint in llmc and in each peer, at one width of weights. What they build is kept for next time."""
+"""Opens one checkpoint in llmc and in each peer, at one width of weights. What they build is kept."""
 
 import asyncio
 import sys
@@ -19,6 +19,7 @@ from benchmarks.timing import Requests, Serve
 from llmc.cli import run
 from llmc.convert.checkpoint_files import locate_checkpoint
 
+Systems = dict[str, Serve]
 PEERS = ("llama.cpp", "OpenVINO", "onnxruntime-genai")
 
 
@@ -68,11 +69,11 @@ class Contest:
                 sys.exit(f"{self.engine} fails its golden, so it is not timed.")
 
     @contextmanager
-    def systems(self, report: Report, peers: list[str], sequences: int, length: int) -> Iterator[dict[str, Serve]]:
-        """Each has room for `sequences` of `length` tokens, and is warm. A peer that is absent or fails is noted."""
+    def systems(self, report: Report, peers: list[str], sequences: int, length: int) -> Iterator[Systems]:
+        """Each is warm, with room for `sequences` of `length` tokens. A peer that cannot open is noted."""
         with ExitStack() as stack:
             engine = stack.enter_context(llmc.load(self.engine, threads=self.threads, prefix_caching=False))
-            systems: dict[str, Serve] = {"llmc": lambda requests: asyncio.run(_serve(engine, requests))}
+            systems: Systems = {"llmc": lambda requests: asyncio.run(_serve(engine, requests))}
             for peer, opener in self._openers(stack, sequences, length).items():
                 try:
                     if peer in peers:
@@ -88,12 +89,18 @@ class Contest:
         file = partial(gguf, checkpoint, folder=self.folder)
 
         def llama_cpp() -> Serve:
-            return stack.enter_context(closing(LlamaCpp(file(width.llama_cpp), self.threads, sequences, length)))
+            peer = LlamaCpp(file(width.llama_cpp), self.threads, sequences, length)
+            return stack.enter_context(closing(peer))
 
-        openers = {"llama.cpp": llama_cpp, "OpenVINO": lambda: openvino_serve(file(width.openvino), self.threads)}
-        if width.genai:
-            folder = self.folder / f"genai-{width.genai}"
-            openers["onnxruntime-genai"] = partial(genai_serve, checkpoint, width.genai, folder, self.threads)
+        def openvino() -> Serve:
+            return openvino_serve(file(width.openvino), self.threads)
+
+        def genai() -> Serve:
+            return genai_serve(checkpoint, width.genai, self.folder / f"genai-{width.genai}", self.threads)
+
+        openers = dict(zip(PEERS, (llama_cpp, openvino, genai), strict=True))
+        if not width.genai:
+            del openers["onnxruntime-genai"]
         return openers
 
 

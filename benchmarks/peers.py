@@ -27,7 +27,8 @@ def transformers_generate(checkpoint: Path, device: str, compiled: bool = False)
     def generate(prompts: list[list[int]], tokens: int) -> object:
         ids = torch.tensor(prompts, device=device)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths, **options).tolist()
+        mask = torch.ones_like(ids)
+        return model.generate(ids, attention_mask=mask, do_sample=False, **lengths, **options).tolist()
 
     return generate
 
@@ -36,7 +37,8 @@ def transformers_continuous(checkpoint: Path, device: str) -> Generate:
     model = _model(checkpoint, device)
 
     def generate(prompts: list[list[int]], tokens: int) -> object:
-        config = transformers.GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+        endless = {"eos_token_id": -1, "pad_token_id": 0}
+        config = transformers.GenerationConfig(max_new_tokens=tokens, do_sample=False, **endless)
         outputs = model.generate_batch(prompts, config, persistent_manager=True)
         if sum(len(output.generated_tokens) for output in outputs.values()) != len(prompts) * tokens:
             raise RuntimeError("continuous batching returned too few tokens")
@@ -64,17 +66,20 @@ def genai_serve(checkpoint: Path, precision: str, folder: Path, threads: int) ->
 
     if not (folder / "genai_config.json").exists():
         convert = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-o", folder]
-        convert += ["-e", "cpu", "-p", precision, "-c", folder / "cache", "--extra_options", "hf_token=false"]
+        convert += ["-e", "cpu", "-p", precision, "-c", folder / "cache"]
+        convert += ["--extra_options", "hf_token=false"]
         subprocess.run(list(map(str, convert)), check=True, capture_output=True)
     config = genai.Config(str(folder))  # by default it takes half of the cores
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+    session = {"intra_op_num_threads": threads}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": session}}}))
     model = genai.Model(config)
 
     def serve(requests: Requests) -> float:
         start, prompts = time.perf_counter(), np.array([prompt for prompt, _ in requests], np.int32)
         length = prompts.shape[1] + requests[0][1]
         params = genai.GeneratorParams(model)
-        params.set_search_options(batch_size=len(prompts), min_length=length, max_length=length, do_sample=False)
+        lengths = {"min_length": length, "max_length": length}
+        params.set_search_options(batch_size=len(prompts), do_sample=False, **lengths)
         generator = genai.Generator(model, params)
         generator.append_tokens(prompts)
         generator.generate_next_token()

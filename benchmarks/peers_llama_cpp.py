@@ -1,6 +1,7 @@
 """llama.cpp, through the bindings and the converter in the source package of llama-cpp-python.
 
-LLAMA_CPP_SOURCE names that package, unpacked. LLAMA_CPP_LIB_PATH names the folder of a native build's libllama.so.
+LLAMA_CPP_SOURCE names that package, unpacked.
+LLAMA_CPP_LIB_PATH names the folder of a native build's libllama.so.
 """
 
 import ctypes
@@ -30,7 +31,7 @@ def _bindings() -> ModuleType:
     sys.path.append(str(_source()))
     import llama_cpp
 
-    llama_cpp.silence = llama_cpp.llama_log_callback(lambda level, text, data: None)  # kept alive by the module
+    llama_cpp.silence = llama_cpp.llama_log_callback(lambda level, text, data: None)  # kept alive there
     llama_cpp.llama_log_set(llama_cpp.silence, None)
     llama_cpp.llama_backend_init()
     return llama_cpp
@@ -50,7 +51,8 @@ def gguf(checkpoint: Path, kind: str, folder: Path) -> Path:
         llama = _bindings()
         settings = llama.llama_model_quantize_default_params()
         settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama.llama_model_quantize(bytes(gguf(checkpoint, "F16", folder)), bytes(partial), ctypes.byref(settings)):
+        source = gguf(checkpoint, "F16", folder)
+        if llama.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(settings)):
             raise RuntimeError(f"llama.cpp could not make {kind}")
     return partial.rename(path)
 
@@ -78,7 +80,7 @@ class LlamaCpp:
         self._llama.llama_model_free(self._model)
 
     def _step(self, entries: list[tuple[int, int, int, bool]]) -> list[np.ndarray]:
-        """Each entry is a sequence, a position, a token, and whether its logits are wanted. Those are views."""
+        """Each entry is a sequence, a position, a token, and whether to return a view of its logits."""
         batch, llama = self._batch, self._llama
         batch.n_tokens = len(entries)
         for index, (sequence, position, token, wanted) in enumerate(entries):
@@ -86,7 +88,8 @@ class LlamaCpp:
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
         if llama.llama_decode(self._context, batch):
             raise RuntimeError("llama_decode failed")
-        rows = (llama.llama_get_logits_ith(self._context, index) for index, entry in enumerate(entries) if entry[3])
+        kept = [index for index, (*_, wanted) in enumerate(entries) if wanted]
+        rows = (llama.llama_get_logits_ith(self._context, index) for index in kept)
         return [np.ctypeslib.as_array(row, (self._vocabulary,)) for row in rows]
 
     def _forget(self, sequence: int) -> None:
@@ -99,7 +102,7 @@ class LlamaCpp:
         return rows
 
     def __call__(self, requests: Requests) -> float:
-        """Batches continuously, as llama.cpp's server does: running sequences first, and prompts fill the step."""
+        """Batches continuously, as llama.cpp's server does: running sequences first, then prompts."""
         start, first_token = time.perf_counter(), 0.0
         texts = {sequence: list(prompt) for sequence, (prompt, _) in enumerate(requests)}
         cached = dict.fromkeys(texts, 0)
@@ -107,7 +110,8 @@ class LlamaCpp:
             entries: list[tuple[int, int, int, bool]] = []
             for sequence, text in texts.items():
                 stop = min(len(text), cached[sequence] + STEP_TOKENS - len(entries))
-                entries += [(sequence, at, text[at], at == len(text) - 1) for at in range(cached[sequence], stop)]
+                new = range(cached[sequence], stop)
+                entries += [(sequence, at, text[at], at == len(text) - 1) for at in new]
                 cached[sequence] = stop
             drawing = [sequence for sequence, _, _, wanted in entries if wanted]
             for sequence, logits in zip(drawing, self._step(entries), strict=True):

@@ -25,12 +25,14 @@ def openvino_serve(gguf: Path, threads: int) -> Serve:
         handles = []
         for number, (prompt, count) in enumerate(requests):
             config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, do_sample=False)
-            handles.append(pipeline.add_request(number, openvino.Tensor(np.array([prompt], np.int64)), config))
+            tokens = openvino.Tensor(np.array([prompt], np.int64))
+            handles.append(pipeline.add_request(number, tokens, config))
         while pipeline.has_non_finished_requests():
             pipeline.step()
             if not first_token and handles[0].can_read():
                 first_token = time.perf_counter() - start
-        if [len(handle.read_all()[0].generated_ids) for handle in handles] != [count for _, count in requests]:
+        made = [len(handle.read_all()[0].generated_ids) for handle in handles]
+        if made != [count for _, count in requests]:
             raise RuntimeError("OpenVINO stopped early")
         return first_token
 

@@ -1,4 +1,4 @@
-"""Lays out a graph's activations in one buffer. It needs no torch, so that `llmc inspect` can size it too."""
+"""Lays out a graph's activations in one buffer. It needs no torch, so `llmc inspect` can size it."""
 
 import math
 from collections.abc import Mapping
@@ -22,9 +22,12 @@ class Arena:
     """A value's place is reused once its last reader has run."""
 
     def __init__(self, graph: ir.Graph, capacity: Mapping[str, int], scratch: bool = True) -> None:
-        """`capacity` holds the largest value of each symbolic size. With `scratch`, the GPU kernels' comes first."""
-        wanted = (op_of(node).scratch_bytes(*(x and sized(x, capacity) for x in node.inputs)) for node in graph)
-        self.scratch_bytes = self.nbytes = aligned(max(wanted)) if scratch else 0
+        """`capacity` holds each symbolic size's largest value. `scratch` puts the GPU kernels' first."""
+
+        def scratch_of(node: ir.Node) -> int:
+            return op_of(node).scratch_bytes(*(x and sized(x, capacity) for x in node.inputs))
+
+        self.scratch_bytes = self.nbytes = aligned(max(map(scratch_of, graph))) if scratch else 0
         self.offsets: dict[ir.Value, int] = {}
 
         owner: dict[ir.Value, ir.Value] = {}  # for a view, the value whose memory it is

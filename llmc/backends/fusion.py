@@ -67,7 +67,8 @@ def _fold(linear: ir.Node, op: FusedLinear) -> None:
         after = sole_consumer(last.outputs[0])
     residual = None
     if after is not None and isinstance(op_of(after), Add):
-        (residual,) = [value for value in inputs(after) if value is not last.outputs[0]]
+        product = last.outputs[0]
+        (residual,) = [value for value in inputs(after) if value is not product]
         last = after
     replace(last.outputs, [op(x, *weights, *norm_weights, residual, before=last)])
 
@@ -85,7 +86,7 @@ def _activation_after(linear: ir.Node, op: FusedLinear) -> tuple[ir.Node, FusedL
 
 
 def use_fp8_products(graph: ir.Graph) -> None:
-    """Move FP8 matrices onto tensor cores. The norm or activation before each rounds its input on the way."""
+    """Move FP8 matrices onto tensor cores. The norm or activation before each rounds its input."""
     for node in list(graph):
         op = op_of(node)
         if not (isinstance(op, Linear) and op.format == "fp8" and op.round_input):

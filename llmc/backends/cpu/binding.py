@@ -24,9 +24,11 @@ from llmc.weights.recipes import FLOAT8, Array, Weight
 _MAX_HEAD_DIM, _MAX_EXPERTS = 256, 1024  # what the kernels have room for
 _SHELF_SIZE = 1 << 14  # mixtures of single spans, 17 MiB; beyond that attention does not split its keys
 
+Arguments = list[Struct]  # one for each kernel that an op runs
+
 
 class Binder:
-    """Each op's method takes its outputs as a list, and then its inputs: arrays, or `Weight`s not yet read."""
+    """Each op's method takes its first output and then its inputs, which are arrays or `Weight`s."""
 
     def __init__(self, weights: LoadedWeights, counters: Mapping[str, Array], memory: Memory) -> None:
         """`counters` is where the kernels find each symbolic size."""
@@ -34,18 +36,21 @@ class Binder:
         self._weights, self._counters, self._memory = weights, counters, memory
         self._scratches: dict[tuple[str, tuple[int, ...]], Array] = {}
 
-    def bind(self, launch: Launch) -> list[Struct]:
-        self._node = launch.node
-        self._count = self._counter(Spec.of(launch.node.outputs[0]).shape[0])
-        arguments: list[Struct] = self._bind(launch.op, launch.outputs, *launch.inputs)
+    def bind(self, launch: Launch) -> Arguments:
+        self._launch, self._node = launch, launch.node
+        self._count = self.counter(Spec.of(launch.node.outputs[0]).shape[0])
+        arguments: Arguments = self._bind(launch.op, launch.outputs[0], *launch.inputs)
         return arguments
 
+    def counter(self, size: int | str) -> Array:
+        return self._counters[size] if isinstance(size, str) else np.array([size], np.int64)
+
     @singledispatchmethod
-    def _bind(self, op: Op, outputs: list[Array], *inputs: Any) -> list[Struct]:
+    def _bind(self, op: Op, out: Array, *inputs: Any) -> Arguments:
         raise LlmcError(f"The cpu target has no kernel for {op.op_type}. Build with --target ort-cpu.")
 
     @_bind.register
-    def _embed(self, op: Embed, outputs: list[Array], tokens: Array, embeds: Array, *table: Any) -> list[Struct]:
+    def _embed(self, op: Embed, out: Array, tokens: Array, embeds: Array, *table: Any) -> Arguments:
         self.bounds[Embeddable(self._name(0), self._name(1))] = None
         fields = {
             "table": self._weights.panels[self._node][0].struct(),
@@ -54,10 +59,10 @@ class Binder:
             "scale": op.scale,
             "embeds_scale": op.embeds_scale,
         }
-        return [struct("Embed", **self._rows(out=outputs[0], embeds=embeds), tokens=tokens, **fields)]
+        return [struct("Embed", **self._rows(out=out, embeds=embeds), tokens=tokens, **fields)]
 
     @_bind.register
-    def _linear(self, op: FusedLinear, outputs: list[Array], x: Array, *rest: Any) -> list[Struct]:
+    def _linear(self, op: FusedLinear, out: Array, x: Array, *rest: Any) -> Arguments:
         _, bias, *_, norm_weight, norm_bias, residual = rest + (None,) * (8 - len(rest))
         (panels,) = self._weights.panels[self._node]
         fields = {
@@ -68,7 +73,7 @@ class Binder:
             "cap": op.cap,
             "factor": op.factor,
         }
-        return [self._product(outputs[0], x, panels, **fields)]
+        return [self._product(out, x, panels, **fields)]
 
     def _product(self, out: Array, x: Array, panels: Panels, **fields: Any) -> Struct:
         scratch = {
@@ -80,7 +85,7 @@ class Binder:
         return struct("Product", **self._rows(out=out, x=x), weights=panels.struct(), **scratch, **fields)
 
     @_bind.register
-    def _experts(self, op: Experts, outputs: list[Array], x: Array, logits: Array, *parts: Any) -> list[Struct]:
+    def _experts(self, op: Experts, out: Array, x: Array, logits: Array, *parts: Any) -> Arguments:
         experts, choices = logits.shape[1], len(x) * op.top_k
         if not op.top_k <= experts <= _MAX_EXPERTS:
             raise LlmcError(f"{self._node.name} cannot choose {op.top_k} of {experts} experts.")
@@ -97,50 +102,50 @@ class Binder:
             "shares": self._scratch("shares", (choices,)),
             "blocks": self._structs("Block", choices),
         }
-        return [struct("Experts", **self._rows(out=outputs[0], x=x, logits=logits), **fields)]
+        return [struct("Experts", **self._rows(out=out, x=x, logits=logits), **fields)]
 
     @_bind.register
-    def _norm(self, op: Norm, outputs: list[Array], x: Array, *weights: Any) -> list[Struct]:
+    def _norm(self, op: Norm, out: Array, x: Array, *weights: Any) -> Arguments:
         norm = self._normaliser(op.kind, op.eps, *weights)
-        return [struct("Norm", **self._rows(out=outputs[0], x=x), norm=norm)]
+        return [struct("Norm", **self._rows(out=out, x=x), norm=norm)]
 
     @_bind.register
-    def _add_norm(self, op: AddNorm, outputs: list[Array], x: Array, residual: Array, *weights: Any) -> list[Struct]:
-        rows = self._rows(out=outputs[0], total=outputs[1], x=x, residual=residual)
+    def _add_norm(self, op: AddNorm, out: Array, x: Array, residual: Array, *weights: Any) -> Arguments:
+        rows = self._rows(out=out, total=self._launch.outputs[1], x=x, residual=residual)
         return [struct("Norm", **rows, norm=self._normaliser(op.kind, op.eps, *weights))]
 
-    def _normaliser(self, kind: str, eps: float, weight: Weight | None, bias: Weight | None = None) -> Struct | None:
+    def _normaliser(self, kind: str, eps: float, weight: Any, bias: Any = None) -> Struct | None:
         if weight is None:
             return None
         floats = {"weight": self._weights.floats(weight), "bias": self._weights.floats(bias)}
         return struct("Normaliser", **floats, width=weight.shape[0], centred=kind == "layer", eps=eps)
 
     @_bind.register
-    def _activation(self, op: Activation, outputs: list[Array], x: Array, up: Any = None) -> list[Struct]:
-        rows = self._rows(out=outputs[0], x=x, factor=up)
+    def _activation(self, op: Activation, out: Array, x: Array, up: Any = None) -> Arguments:
+        rows = self._rows(out=out, x=x, factor=up)
         return [struct("Elementwise", **rows, function=CODES[op.function], cap=op.cap, scale=1)]
 
     @_bind.register
-    def _add(self, op: Add, outputs: list[Array], x: Array, y: Array) -> list[Struct]:
-        return [struct("Elementwise", **self._rows(out=outputs[0], x=x, addend=y), scale=1)]
+    def _add(self, op: Add, out: Array, x: Array, y: Array) -> Arguments:
+        return [struct("Elementwise", **self._rows(out=out, x=x, addend=y), scale=1)]
 
     @_bind.register
-    def _scale(self, op: Scale, outputs: list[Array], x: Array) -> list[Struct]:
-        return [struct("Elementwise", **self._rows(out=outputs[0], x=x), scale=op.factor)]
+    def _scale(self, op: Scale, out: Array, x: Array) -> Arguments:
+        return [struct("Elementwise", **self._rows(out=out, x=x), scale=op.factor)]
 
     @_bind.register
-    def _pick_rows(self, op: PickRows, outputs: list[Array], x: Array, rows: Array) -> list[Struct]:
+    def _pick_rows(self, op: PickRows, out: Array, x: Array, rows: Array) -> Arguments:
         self.bounds[Between(self._name(1), 0, self._shape(0)[0])] = None
-        return [struct("PickRows", **self._rows(out=outputs[0], x=x), rows=rows)]
+        return [struct("PickRows", **self._rows(out=out, x=x), rows=rows)]
 
     @_bind.register
-    def _rope(self, op: Rope, outputs: list[Array], positions: Array, frequencies: Weight) -> list[Struct]:
-        fields = {"positions": positions, "frequencies": self._weights.floats(frequencies), "scale": op.scale}
-        return [struct("Rope", **self._rows(out=outputs[0]), **fields)]
+    def _rope(self, op: Rope, out: Array, positions: Array, frequencies: Weight) -> Arguments:
+        fields = {"positions": positions, "frequencies": self._weights.floats(frequencies)}
+        return [struct("Rope", **self._rows(out=out), **fields, scale=op.scale)]
 
     @_bind.register
-    def _lora(self, op: Lora, outputs: list[Array], y: Array, x: Array, adapters: Any, *factors: Any) -> list[Struct]:
-        down, *ups = factors
+    def _lora(self, op: Lora, y: Array, *given: Any) -> Arguments:
+        _, x, adapters, down, *ups = given
         slots, ranks, inputs = down.shape
         if adapters is not None:
             self.bounds[Between(self._name(2), -1, slots)] = None
@@ -155,39 +160,39 @@ class Binder:
         return calls
 
     @_bind.register
-    def _bidirectional(self, op: Attention, outputs: list[Array], *inputs: Any) -> list[Struct]:
+    def _bidirectional(self, op: Attention, out: Array, *inputs: Any) -> Arguments:
         q, k, v, angles, starts = inputs
         self.bounds[Sequences(self._shape(0)[0], self._name(4))] = None
         blocks = len(q) // BLOCK_TOKENS + len(starts)
         fields = {
-            **self._rows(out=outputs[0], q=q, k=k, v=v, angles=angles),
+            **self._rows(out=out, q=q, k=k, v=v, angles=angles),
             "cache": self._scratch("cache", (blocks, 2 * BLOCK_TOKENS * k.shape[1])),
             "places": self._scratch("places", (len(q),), np.int32),
             "query_starts": starts,
-            "edges": self._counter(self._shape(4)[0]),
+            "edges": self.counter(self._shape(4)[0]),
         }
         return [self._attention(op, len(q), **fields)]
 
     @_bind.register
-    def _paged(self, op: PagedAttention, outputs: list[Array], *inputs: Any) -> list[Struct]:
+    def _paged(self, op: PagedAttention, out: Array, *inputs: Any) -> Arguments:
         q, k, v, angles, cache, starts, lengths, table, places = inputs
         if cache.shape[1:] != (2, op.kv_heads, BLOCK_TOKENS, op.head_dim):
-            raise LlmcError(f"The cpu target keeps its cache in blocks of {BLOCK_TOKENS}. Build the engine again.")
+            raise LlmcError(f"The cpu target needs cache blocks of {BLOCK_TOKENS}. Build the engine again.")
         self.bounds[Sequences(self._shape(0)[0], self._name(5), self._name(6), self._name(7))] = None
         self.bounds[Between(self._name(7), 0, len(cache))] = None
         self.bounds[Between(self._name(8), 0, len(cache) * BLOCK_TOKENS)] = None
         fields = {
-            **self._rows(out=outputs[0], q=q, k=k, v=v, angles=angles),
+            **self._rows(out=out, q=q, k=k, v=v, angles=angles),
             "cache": cache,
             "fp8": cache.dtype == FLOAT8,
             "k_scale": op.k_scale,
             "v_scale": op.v_scale,
             "places": places,
             "query_starts": starts,
-            "edges": self._counter(self._shape(5)[0]),
+            "edges": self.counter(self._shape(5)[0]),
             "context_lens": lengths,
             "block_table": table,
-            "table_width": self._counter(self._shape(7)[1]),
+            "table_width": self.counter(self._shape(7)[1]),
         }
         return [self._attention(op, len(q), **fields)]
 
@@ -197,7 +202,8 @@ class Binder:
         settings = ("heads", "kv_heads", "head_dim", "window", "scale", "softcap")
         fields |= {name: getattr(op, name) for name in settings}
         fields["queries"] = self._structs("Queries", tokens * op.heads + _SHELF_SIZE)
-        return struct("Attention", **fields, shelf=self._structs("Mixture", _SHELF_SIZE), shelf_size=_SHELF_SIZE)
+        fields["shelf"] = self._structs("Mixture", _SHELF_SIZE)
+        return struct("Attention", **fields, shelf_size=_SHELF_SIZE)
 
     def _name(self, index: int) -> str:
         """Of an input of the node at hand."""
@@ -210,16 +216,14 @@ class Binder:
         assert value is not None
         return Spec.of(value).shape
 
-    def _counter(self, size: int | str) -> Array:
-        return self._counters[size] if isinstance(size, str) else np.array([size], np.int64)
-
     def _rows(self, **arrays: Array | None) -> dict[str, Struct]:
         """Each counts as many rows as the node's output."""
-        return {
-            name: struct("Rows", data=array, count=self._count, width=array.shape[1], stride=array.strides[0] // 4)
-            for name, array in arrays.items()
-            if array is not None
-        }
+        rows = {}
+        for name, array in arrays.items():
+            if array is not None:
+                width, stride = array.shape[1], array.strides[0] // array.itemsize
+                rows[name] = struct("Rows", data=array, count=self._count, width=width, stride=stride)
+        return rows
 
     def _scratch(self, purpose: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:
         """Shared by all nodes that want as much for the same purpose."""

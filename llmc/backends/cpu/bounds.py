@@ -60,12 +60,13 @@ class Sequences:
             lengths, (rows, blocks) = feeds[self.context_lens].tolist(), feeds[self.block_table].shape
             if not len(counts) == len(lengths) == rows:
                 raise refusal("the inputs disagree on the number of sequences")
-            if not all(new <= length <= blocks * BLOCK_TOKENS for new, length in zip(counts, lengths, strict=True)):
+            room = blocks * BLOCK_TOKENS
+            if not all(new <= length <= room for new, length in zip(counts, lengths, strict=True)):
                 raise refusal(f"`{self.context_lens}` does not fit the new tokens and `{self.block_table}`")
 
 
 def _with_the_extremes(values: Array) -> list[int]:
-    """Some of the values, with the least and the largest. For a few, Python is faster than a call of numpy."""
+    """Some values, the least and the largest among them. For a few, Python is faster than numpy."""
     found: list[int] = values.ravel().tolist() if values.size <= 256 else [values.min(), values.max()]
     return found
 

@@ -86,10 +86,8 @@ def _compile(zig: Path, flags: list[str]) -> bytes:
     """Compiler and linker are called apart, since `zig cc` would first build a C runtime of its own."""
     with tempfile.TemporaryDirectory() as folder:
         compiled, linked = Path(folder, "kernels.o"), Path(folder, "kernels.so")
-        headers = zig / "lib" / "include"
-        _run(
-            zig / "zig", "clang", *flags, "-nostdinc", "-isystem", headers, "-c", SOURCES / "kernels.c", "-o", compiled
-        )
+        headers = ["-nostdinc", "-isystem", str(zig / "lib" / "include")]
+        _run(zig / "zig", "clang", *flags, *headers, "-c", SOURCES / "kernels.c", "-o", compiled)
         _run(zig / "zig", "ld.lld", "-shared", "-Bsymbolic", compiled, "-o", linked)
         return linked.read_bytes()
 

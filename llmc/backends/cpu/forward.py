@@ -1,7 +1,7 @@
 """A graph as native calls over memory that is laid out once."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
 
@@ -23,19 +23,26 @@ from llmc.weights.recipes import Array, Weight
 
 
 class ForwardPass:
-    def __init__(self, graph: ir.Graph, stored: Mapping[str, Weight], threads: Threads, peers: Peers = ALONE) -> None:
+    def __init__(
+        self,
+        graph: ir.Graph,
+        stored: Mapping[str, Weight],
+        threads: Threads,
+        peers: Peers = ALONE,
+    ) -> None:
         """Rewrites the graph and loads its weights. `prepare` comes next."""
         fold_neighbours(graph)
         self._graph, self._stored, self._threads, self._peers = graph, stored, threads, peers
-        self._weights = LoadedWeights(graph, stored, threads.library.panel_outputs(), threads.count)
+        self._weights = LoadedWeights(graph, stored, threads)
 
     def prepare(self, state: Mapping[str, Array], capacity: Mapping[str, int]) -> None:
         """`state` holds the inputs that outlast a step, and the others are fed.
 
-        `capacity` is the largest expected value of each symbolic size. A larger step lays the memory out anew.
+        `capacity` is what to expect of each symbolic size. A larger step lays the memory out anew.
         """
         self._given = {**self._stored, **state}
-        self._fed = {str(value.name): Spec.of(value) for value in self._graph.inputs if value.name not in state}
+        fed = [value for value in self._graph.inputs if value.name not in state]
+        self._fed = {str(value.name): Spec.of(value) for value in fed}
         symbols = {size for spec in self._fed.values() for size in spec.shape if isinstance(size, str)}
         self._counters = {symbol: np.zeros(1, np.int64) for symbol in symbols}
         self._lay_out({symbol: capacity.get(symbol, 1) for symbol in symbols})
@@ -56,27 +63,26 @@ class ForwardPass:
         launches, outputs = list_launches(self._graph, self._given | fed, place)
 
         binder = Binder(self._weights, self._counters, memory)
-        parts: list[Callable[[], None]] = []
-        for between_ranks, run in groupby(launches, lambda launch: isinstance(launch.op, Collective)):
-            if between_ranks:
-                parts += [
-                    partial(_collect, self._peers, launch, self._rows_of(launch.node.outputs[0])) for launch in run
-                ]
-            else:
-                calls = Calls(self._threads.library, [one for launch in run for one in binder.bind(launch)])
-                parts.append(partial(self._threads.run, calls))
+        parts = list(self._bind(launches, binder))
 
         self._capacity, self._parts, self._bounds = capacity, parts, list(binder.bounds)
         self._inputs = {name: array.reshape(-1) for name, array in fed.items()}
         self._outputs = {
-            str(value.name): (outputs[str(value.name)], self._rows_of(value))
+            str(value.name): (outputs[str(value.name)], binder.counter(Spec.of(value).shape[0]))
             for value in self._graph.outputs
-            if len(Spec.of(value).shape) == 2  # the others are state
+            if len(Spec.of(value).shape) == 2  # the others are caches
         }
 
-    def _rows_of(self, value: ir.Value) -> Array:
-        rows = Spec.of(value).shape[0]
-        return self._counters[rows] if isinstance(rows, str) else np.array([rows])
+    def _bind(self, launches: list[Launch], binder: Binder) -> Iterator[Callable[[], None]]:
+        """One native call for each run of launches between two collectives."""
+        for between_ranks, run in groupby(launches, lambda launch: isinstance(launch.op, Collective)):
+            if not between_ranks:
+                arguments = [one for launch in run for one in binder.bind(launch)]
+                yield partial(self._threads.run, Calls(self._threads.library, arguments))
+                continue
+            for launch in run:
+                rows = binder.counter(Spec.of(launch.node.outputs[0]).shape[0])
+                yield partial(_collect, self._peers, launch, rows)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs are views, which the next step overwrites."""

@@ -19,7 +19,7 @@ _UNITS = {"float16": np.uint16, "fp8": np.uint8}
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Which of a matrix's rows lie in which panel. Each expert starts a panel, and the last of each is padded."""
+    """Which of a matrix's rows lie in which panel. Each expert's last panel is padded."""
 
     panel_outputs: int
     rows: int
@@ -34,6 +34,9 @@ class Arrangement:
     def panel_count(self) -> int:
         """For each expert."""
         return -(-self.outputs * self.halves // self.panel_outputs)
+
+    def read_whole(self, weight: Weight) -> Array:
+        return self.read(weight, 0, range(self.panel_count))
 
     def read(self, weight: Weight, expert: int, panels: range) -> Array:
         """The rows of some panels, as `[panels, panel_outputs, columns]`."""
@@ -59,18 +62,18 @@ class StoredMatrix:
 
 
 class Panels:
-    def __init__(self, matrix: StoredMatrix, arrangement: Arrangement, rounds_input: bool, memory: Memory) -> None:
-        """They are empty until all of `fillers` have run."""
+    def __init__(self, matrix: StoredMatrix, arrangement: Arrangement, rounds: bool, memory: Memory) -> None:
+        """`rounds` allows a product to round its input. They are empty until `fillers` have run."""
         self._matrix, self.arrangement = matrix, arrangement
         self._format = matrix.data.dtype.name if matrix.format == "dense" else matrix.format
-        self._rounds_input = rounds_input and matrix.format in BITS
+        self._rounds_input = rounds and matrix.format in BITS
         bits = BITS.get(matrix.format, 8 * matrix.data.dtype.itemsize)
         words = -(-matrix.data.shape[1] * matrix.data.dtype.itemsize // 4)
         self.columns = words * 32 // bits
         self.groups = matrix.scale.shape[1] if matrix.scale else 1
         if (self.groups > 1 or matrix.format in BITS) and self.columns % (16 * self.groups):
-            raise LlmcError("A quantised matrix has groups that are no multiple of 16. Build the engine again.")
-        self.order = matrix.order and memory.copy(matrix.order.read(), np.int32)
+            raise LlmcError("A matrix's groups are no multiple of 16. Build the engine again.")
+        self.order = memory.copy(matrix.order.read(), np.int32) if matrix.order else None
 
         unit, width = np.dtype(_UNITS.get(self._format, np.uint32)), arrangement.panel_outputs
         group: list[tuple[str, object, tuple[int, ...]]]

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import threading
 import weakref
+from functools import partial
 
 from llmc.backends.cpu.library import Calls
 from llmc.base.errors import LlmcError
@@ -20,7 +21,8 @@ class Threads:
         helpers: list[threading.Thread] = []
         self.close = weakref.finalize(self, _dismiss, library, self._shared, helpers)
         for number in range(1, count):
-            helper = threading.Thread(None, library.help, f"llmc-cpu-{number}", (self._shared, number), daemon=True)
+            work = partial(library.help, self._shared, number)
+            helper = threading.Thread(target=work, name=f"llmc-cpu-{number}", daemon=True)
             try:
                 helper.start()
             except RuntimeError as error:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from llmc.backends.cpu.memory import Memory
 from llmc.backends.cpu.panels import Arrangement, Panels, StoredMatrix
+from llmc.backends.cpu.threads import Threads
 from llmc.base.errors import LlmcError
 from llmc.base.progress import progress
 from llmc.format.graph import inputs, width
@@ -48,16 +49,19 @@ def _stored(path: Path, value: ir.Value) -> Weight:
 class LoadedWeights:
     """Each weight is loaded once, however many nodes read it."""
 
-    def __init__(self, graph: ir.Graph, stored: Mapping[str, Weight], panel_outputs: int, threads: int) -> None:
-        self._stored, self._panel_outputs, self._memory = stored, panel_outputs, Memory()
+    def __init__(self, graph: ir.Graph, stored: Mapping[str, Weight], threads: Threads) -> None:
+        self._stored, self._memory = stored, Memory()
+        self._panel_outputs = threads.library.panel_outputs()
         self._floats: dict[tuple[Weight, Arrangement | None], Array] = {}
         self._packed: dict[tuple[Weight, Arrangement], Panels] = {}
-        tables_last = sorted(graph, key=lambda node: isinstance(op_of(node), Embed))  # a tied head chooses the form
+        # A table takes the panels of a head that is tied to it.
+        tables_last = sorted(graph, key=lambda node: isinstance(op_of(node), Embed))
         self.panels = {node: self._matrices(node) for node in tables_last}
 
         fillers = [filler for panels in self._packed.values() for filler in panels.fillers()]
         total = sum(panels.nbytes for panels in self._packed.values())
-        with progress("Loading weights", total) as advance, ThreadPoolExecutor(min(threads, _READERS)) as pool:
+        readers = min(threads.count, _READERS)
+        with progress("Loading weights", total) as advance, ThreadPoolExecutor(readers) as pool:
             for written in pool.map(operator.call, fillers):
                 advance(written)
 
@@ -80,15 +84,16 @@ class LoadedWeights:
 
     def _pack(self, matrix: StoredMatrix, round_input: int = 0, halves: int = 1, experts: int = 1) -> Panels:
         arrangement = Arrangement(self._panel_outputs, matrix.data.shape[0], halves, experts)
-        if (matrix.data, arrangement) not in self._packed:
-            self._packed[matrix.data, arrangement] = Panels(matrix, arrangement, bool(round_input), self._memory)
-        return self._packed[matrix.data, arrangement]
+        key = matrix.data, arrangement
+        if key not in self._packed:
+            self._packed[key] = Panels(matrix, arrangement, bool(round_input), self._memory)
+        return self._packed[key]
 
     def floats(self, weight: Weight | Array | None, arrangement: Arrangement | None = None) -> Array | None:
         """In float32, and with `arrangement` in the order of those panels. An array is in memory already."""
         if not isinstance(weight, Weight):
             return weight
         if (weight, arrangement) not in self._floats:
-            values = arrangement.read(weight, 0, range(arrangement.panel_count)) if arrangement else weight.read()
+            values = arrangement.read_whole(weight) if arrangement else weight.read()
             self._floats[weight, arrangement] = self._memory.copy(values)
         return self._floats[weight, arrangement]

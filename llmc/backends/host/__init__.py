@@ -1,1 +1,1 @@
-"""What the targets whose logits arrive on the host share: sampling, and the rest of a step round its graph."""
+"""What the targets whose logits arrive on the host share: all of a step but its graph."""

@@ -25,7 +25,7 @@ DEFAULT_TOKENS, DEFAULT_SEQUENCES = 512, 256  # in a step
 
 
 class HostExecutor(ABC):
-    """A subclass calls `__init__` with its rank's stored graph, and `set_limits` once its weights are in memory."""
+    """A subclass calls `__init__` with its rank's graph, and `set_limits` once its weights are loaded."""
 
     failure = None
     limits: Limits
@@ -62,7 +62,8 @@ class HostExecutor(ABC):
         options, free = self.options, free_host_bytes()
         if options.kv_cache_tokens is None:
             free = default_pool_bytes or free // 2
-        tokens, sequences = options.max_batch_tokens or DEFAULT_TOKENS, options.max_batch_size or DEFAULT_SEQUENCES
+        tokens = options.max_batch_tokens or DEFAULT_TOKENS
+        sequences = options.max_batch_size or DEFAULT_SEQUENCES
         groups = size_pools(
             self.signature,
             self.manifest,

@@ -17,7 +17,8 @@ def sample(logits: Array, batch: Batch, masks: TokenMasks | None = None) -> Step
     best = edited.argmax(axis=1)  # NaN wins, so one look at the winner tells whether a row is sound
     output, missed = StepOutput(), False
     columns = best, sampling["temperature"], sampling["top_logprobs"], batch.given_tokens, batch.drafts
-    for row, (token, temperature, top, given, draft) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    for row, (token, temperature, top, given, draft) in enumerate(rows):
         if missed:
             token = REJECTED
         elif not math.isfinite(edited[row, token]):
@@ -57,14 +58,21 @@ def _draw(logits: Array, settings: np.void) -> int:
     if top_p < 1:
         masses = np.exp(kept)
         total = masses.sum(dtype=np.float64)
-        # Tokens this unlikely cannot together fill what lies outside the nucleus, so only the rest are sorted.
+        # Tokens this unlikely cannot fill what lies outside the nucleus, so only the rest are sorted.
         likely = -np.sort(-kept[masses >= (1 - top_p) * total / len(kept) / 2])
         needed = np.searchsorted(np.cumsum(np.exp(likely), dtype=np.float64), top_p * total)
         floor = max(floor, likely[min(needed, len(likely) - 1)])
     stream = np.random.Generator(np.random.PCG64([int(settings["seed"]), int(settings["position"])]))
-    uniform = stream.random(len(scores))  # one for every token, so that a token's noise is the same under any filter
-    allowed = np.flatnonzero(scores >= floor)
-    return int(allowed[np.argmax(scores[allowed] - np.log(-np.log(np.maximum(uniform[allowed], 1e-300))))])
+    uniform = stream.random(len(scores))  # for every token, so that its noise is the same under any filter
+    # Logarithms are slow, so they are spared the tokens that no noise here could lift above the likeliest.
+    likeliest, luckiest = _noise(uniform[[scores.argmax(), uniform.argmax()]])
+    rivals = np.flatnonzero(scores >= max(floor, np.float32(likeliest - luckiest - 0.01)))
+    return int(rivals[np.argmax(scores[rivals] + _noise(uniform[rivals]))])
+
+
+def _noise(uniform: Array) -> Array:
+    noise: Array = -np.log(-np.log(np.maximum(uniform, 1e-300)))
+    return noise
 
 
 def _logprobs(logits: Array, chosen: int, count: int) -> dict[int, float]:

@@ -1,8 +1,8 @@
 // Attention, straight on the paged cache.
 //
-// A sequence's keys are cut into spans at fixed positions. A query mixes each span by itself, and the mixtures
-// are merged in order. So its result is the same whichever queries share its tile, however its prompt was
-// chunked, and whether its spans went to one thread or to many.
+// A sequence's keys are cut into spans at fixed positions. A query mixes each span by itself, and the
+// mixtures are merged in order. So its result is the same whichever queries share its tile, however its
+// prompt was chunked, and whether its spans went to one thread or to many.
 
 #define SPAN 128
 #define SPAN_BLOCKS (SPAN / BLOCK_TOKENS)
@@ -58,7 +58,7 @@ INLINE void score_tile(Shape shape, Desk *desk, long query, long dim, bool fetch
     EACH_ROW EACH_VECTOR store(desk->scores[r] + shape.first + v * LANES, sums[r][v]);
 }
 
-// Likewise each value asks for a key of the next span. Lanes beyond `dim` hold the next value, and are not used.
+// Likewise each value asks for a key of the next span. Lanes beyond `dim` are never used.
 INLINE void value_tile(Shape shape, Desk *desk, Range keys, long dim, bool fetch, Mixture *mixtures) {
     Floats sums[TILE_ROWS][4];
     EACH_ROW EACH_VECTOR sums[r][v] = 0;
@@ -109,18 +109,20 @@ static void soften(float *scores, Range keys, Range seen, float cap, Mixture *mi
 
 static void mix_tile(const Attention *op, Desk *desk, long query, int rows, long span, Mixture *mixtures) {
     const Range *seen = desk->seen + query;
-    Range keys = within_span(seen[0], seen[rows - 1], span), vectors = {keys.first / LANES * LANES, keys.end};
-    Range columns = {0, op->head_dim};
+    Range keys = within_span(seen[0], seen[rows - 1], span);
+    long dim = op->head_dim;
+    Range vectors = {keys.first / LANES * LANES, keys.end}, columns = {0, dim};
     bool fetch = query == 0 && !op->fp8;
-    WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, vectors, score_tile(shape, desk, query, op->head_dim, fetch)));
+    WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, vectors, score_tile(shape, desk, query, dim, fetch)));
     for (int r = 0; r < rows; r++)
         soften(desk->scores[r], vectors, within_span(seen[r], seen[r], span), op->softcap, mixtures + r);
     if (keys.first >= keys.end) return;
-    WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, columns, value_tile(shape, desk, keys, op->head_dim, fetch, mixtures)));
+    WITH_CONSTANT_ROWS(rows, IN_TILES(ROWS, columns, value_tile(shape, desk, keys, dim, fetch, mixtures)));
 }
 
 static void mix_span(const Attention *op, Desk *desk, Queries queries, long span, Mixture *mixtures) {
-    long first = desk->seen[0].first / BLOCK_TOKENS, last = (desk->seen[queries.count - 1].end - 1) / BLOCK_TOKENS;
+    long first = desk->seen[0].first / BLOCK_TOKENS;
+    long last = (desk->seen[queries.count - 1].end - 1) / BLOCK_TOKENS;
     long elements = BLOCK_TOKENS * op->head_dim;
     for (long i = 0; i < 2 * SPAN_BLOCKS; i++) {
         long index = span * SPAN_BLOCKS + i, held = least(most(index, first), last);
@@ -147,8 +149,10 @@ static void merge(Mixture *whole, const Mixture *part, long dim) {
     }
     float peak = whole->peak > part->peak ? whole->peak : part->peak;
     Floats kept = exponential(whole->peak - peak), added = exponential(part->peak - peak);
-    for (long i = 0; i < dim; i += LANES)
-        store(whole->values + i, multiply_add(load(part->values + i), added, load(whole->values + i) * kept));
+    for (long i = 0; i < dim; i += LANES) {
+        Floats earlier = load(whole->values + i) * kept;
+        store(whole->values + i, multiply_add(load(part->values + i), added, earlier));
+    }
     whole->total = whole->total * kept.x + part->total * added.x;
     whole->peak = peak;
 }
@@ -201,7 +205,8 @@ static void merge_shelved(const void *arguments, long index) {
     Queries queries = op->queries[index];
     for (int i = 0; i < queries.count; i++) {
         Mixture *whole = op->shelf + queries.shelf + i;
-        for (long span = 1; span < queries.spans; span++) merge(whole, whole + span * queries.count, op->head_dim);
+        for (long span = 1; span < queries.spans; span++)
+            merge(whole, whole + span * queries.count, op->head_dim);
         write_result(op, place_of(op, queries, i), whole);
     }
 }
@@ -215,9 +220,11 @@ static AttentionJob list_queries(const Attention *op) {
         for (long head = 0; head < op->kv_heads; head++) {
             for (int first = 0; first < queries; first += TASK_QUERIES) {
                 int count = least(TASK_QUERIES, queries - first);
-                long first_span = keys_seen(op, sequence, first / group).first / SPAN;
-                long spans = pieces(keys_seen(op, sequence, (first + count - 1) / group).end, SPAN) - first_span;
-                op->queries[job.count++] = (Queries){sequence, head, first, count, first_span, spans, job.shelved};
+                long first_key = keys_seen(op, sequence, first / group).first;
+                long end_key = keys_seen(op, sequence, (first + count - 1) / group).end;
+                long first_span = first_key / SPAN, spans = pieces(end_key, SPAN) - first_span;
+                Queries run = {sequence, head, first, count, first_span, spans, job.shelved};
+                op->queries[job.count++] = run;
                 job.shelved += count * spans;
             }
         }
@@ -225,7 +232,7 @@ static AttentionJob list_queries(const Attention *op) {
     return job;
 }
 
-// For too few queries to keep the threads busy: each span is a task, and their results are merged afterwards.
+// For too few queries to keep the threads busy: each span is a task, and they are merged afterwards.
 static void attend_by_span(Threads *threads, AttentionJob whole) {
     const Attention *op = whole.op;
     Queries *list = op->queries + whole.count;

@@ -16,13 +16,13 @@ INLINE long block_of(const Attention *op, long sequence, long index) {
     return op->query_starts[sequence] / BLOCK_TOKENS + sequence + index;
 }
 
-// A task reads a short piece of many rows, which no hardware foresees. The next task reads the piece beside it.
+// A task reads a short piece of many rows, which no hardware foresees. The next reads the one beside.
 INLINE void prefetch_next_head(const Attention *op, const float *head) {
     for (long i = 0; i < op->head_dim; i += LINE / sizeof *head) prefetch(head + op->head_dim + i);
 }
 
 // One head of one token, rotated and then multiplied by `scale`.
-static void rotate(const Attention *op, float *restrict out, const float *restrict x, long token, float scale) {
+static void rotate(const Attention *op, float *out, const float *x, long token, float scale) {
     prefetch_next_head(op, x);
     long half = op->angles.width / 2;
     const float *cosines = row_of(op->angles, token), *sines = cosines + half;
@@ -68,24 +68,29 @@ static void write_head(const Attention *op, long token, long head) {
 }
 
 // A key touches a cache line for each of its elements, and the tokens of a block share those lines.
-INLINE long tokens_together(const Attention *op) { return least(BLOCK_TOKENS, pieces(*op->q.count, sequence_count(op))); }
+INLINE long tokens_together(const Attention *op) {
+    return least(BLOCK_TOKENS, pieces(*op->q.count, sequence_count(op)));
+}
 
 // An item is one head of those tokens.
 static void write_item(const void *arguments, long item) {
     const Attention *op = arguments;
     long together = tokens_together(op), first = item / op->kv_heads * together, head = item % op->kv_heads;
-    for (long token = first; token < least(first + together, *op->q.count); token++) write_head(op, token, head);
+    long end = least(first + together, *op->q.count);
+    for (long token = first; token < end; token++) write_head(op, token, head);
 }
 
 static void write_cache(Threads *threads, const Attention *op) {
     for (long sequence = 0; !op->block_table && sequence < sequence_count(op); sequence++) {
         long start = op->query_starts[sequence], place = block_of(op, sequence, 0) * BLOCK_TOKENS;
-        for (long token = start; token < op->query_starts[sequence + 1]; token++) op->places[token] = place++;
+        for (long token = start; token < op->query_starts[sequence + 1]; token++)
+            op->places[token] = place++;
     }
     long items = pieces(*op->q.count, tokens_together(op)) * op->kv_heads;
     for_each(threads, write_item, op, items, op->head_dim * LINE);
 }
 
 static void widen_cached(float *out, const char *codes, long count, float scale) {
-    for (long i = 0; i < count; i += LANES) store(out + i, from_fp8(LOAD(Chars, codes + i)) * (FP8_UNIT * scale));
+    for (long i = 0; i < count; i += LANES)
+        store(out + i, from_fp8(LOAD(Chars, codes + i)) * (FP8_UNIT * scale));
 }

@@ -22,7 +22,8 @@ static void route(const void *arguments, long token) {
         store(odds + i, exponential(load_some(logits + i, experts - i) - logits[chosen[0]]));
     for (long expert = 0; expert < experts; expert++)
         if (taken[expert] || !op->normalize) total += odds[expert];
-    for (long rank = 0; rank < op->top_k; rank++) op->shares[token * op->top_k + rank] = odds[chosen[rank]] / total;
+    for (long rank = 0; rank < op->top_k; rank++)
+        op->shares[token * op->top_k + rank] = odds[chosen[rank]] / total;
 }
 
 // Gives each choice a row, and returns how many blocks those rows make.

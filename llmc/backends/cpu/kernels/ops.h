@@ -1,5 +1,5 @@
-// The arguments of each kernel. `library.py` reads this file to make the same structs and enums in Python, so
-// it keeps to plain declarations. Fields marked "scratch" are memory that the kernel may use as it likes.
+// The arguments of each kernel. `library.py` reads this file to make the same structs and enums in Python,
+// so it keeps to plain declarations. Fields marked "scratch" are memory that a kernel may use as it likes.
 
 enum Format { FLOAT32, BFLOAT16, FLOAT16, FP8, INT8, INT4 };
 enum Function { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, RELU2, TANH, SOFTCAP };
@@ -131,7 +131,8 @@ typedef struct {
 } Mixture;
 
 // The cache is [blocks, kv_heads, 2, 16 * head_dim]: 16 keys with the token innermost, then 16 values with
-// the token outermost. Without a `block_table` attention is bidirectional, and `cache` and `places` are scratch.
+// the token outermost. Without a `block_table`, attention is bidirectional and `cache` and `places` are
+// scratch.
 typedef struct {
     Rows out, q, k, v, angles;
     char *cache;

@@ -12,7 +12,9 @@ INLINE int columns_in_word(enum Format format) {
     return format == FLOAT32 ? 1 : format <= FLOAT16 ? 2 : format <= INT8 ? 4 : 8;
 }
 
-INLINE Words load_words(const char *words, int vector) { return LOAD(Words, words + vector * sizeof(Words)); }
+INLINE Words load_words(const char *words, int vector) {
+    return LOAD(Words, words + vector * sizeof(Words));
+}
 
 // One column of one vector of outputs, without its scale. Float16 and FP8 columns lie one after the other,
 // because the instructions that convert them read neighbours.
@@ -35,15 +37,17 @@ INLINE Floats load_scales(enum Format format, bool halves, const char *scales, i
 }
 
 // A table may also be the output head, so a lookup reads one lane of the same panels.
-INLINE void read_entry(enum Format format, const Panels *table, long entry, float *out, long width, float factor) {
+INLINE void read_entry(enum Format format, const Embed *op, long entry, float *out) {
+    const Panels *table = &op->table;
     int vector = entry % PANEL / LANES, lane = entry % LANES, step = columns_in_word(format);
     const char *group = table->panels + entry / PANEL * table->panel_bytes;
-    factor *= table->factors[entry];
-    for (long first = 0; first < width; first += table->group, group += table->group_bytes) {
+    for (long first = 0; first < op->out.width; first += table->group, group += table->group_bytes) {
         const char *scales = group + table->group / step * WORD_ROW;
-        float scale = has_scales(format) ? load_scales(format, table->rounds_input, scales, vector)[lane] : 1;
-        for (long i = 0; i < least(table->group, width - first); i++)
-            out[first + i] = widen(format, group + i / step * WORD_ROW, vector, i % step)[lane] * scale * factor;
+        float scale = table->factors[entry] * op->scale;
+        if (has_scales(format)) scale *= load_scales(format, table->rounds_input, scales, vector)[lane];
+        long count = least(table->group, op->out.width - first);
+        for (long i = 0; i < count; i++)
+            out[first + i] = widen(format, group + i / step * WORD_ROW, vector, i % step)[lane] * scale;
     }
 }
 
@@ -65,7 +69,7 @@ static void embed_row(const void *arguments, long row) {
     } else if (entry < 0 || entry >= op->entries) {
         __builtin_memset(out, 0, width * sizeof *out);
     } else {
-        WITH_CONSTANT_FORMAT(op->table.format, read_entry(FORMAT, &op->table, entry, out, width, op->scale));
+        WITH_CONSTANT_FORMAT(op->table.format, read_entry(FORMAT, op, entry, out));
     }
 }
 

@@ -1,4 +1,4 @@
-// A product in two rounds: the input rows are made ready, then each task multiplies a block of them by a panel.
+// A product in two rounds: the input rows are made ready, then each task multiplies some by a panel.
 
 #define BLOCK_ROWS 96     // they stay in the second-level cache while the panels pass
 #define STREAM_AHEAD 8192 // how far a single pass over the weights looks ahead, in bytes
@@ -6,7 +6,8 @@
 // Rounds a group of inputs to int8, by their largest magnitude.
 static Summary round_group(enum Format format, signed char *codes, const float *x, long count) {
     Ints peaks = 0, sums = 0; // compared as integers, so that a NaN is the largest and spoils the result
-    for (long i = 0; i < count; i += LANES) peaks = __builtin_elementwise_max(peaks, AS(Ints, magnitude(load(x + i))));
+    for (long i = 0; i < count; i += LANES)
+        peaks = __builtin_elementwise_max(peaks, AS(Ints, magnitude(load(x + i))));
     float peak = AS(float, __builtin_reduce_max(peaks));
     float inverse = peak > 1e-30f ? 127 / peak : 0;
     for (long i = 0; i < count; i += LANES) {
@@ -56,8 +57,14 @@ static void prepare_row(const void *arguments, long row) {
     }
 }
 
-// Turns a tile's totals into outputs. `stored` counts panels from the first expert's first.
-static void finish_tile(const Product *op, TileSums totals, long first_row, int rows, long panel, long stored) {
+// Panels are counted for each expert, and stored one expert after another.
+INLINE long stored_panel(const Product *op, Block block, long panel) {
+    return block.expert * op->weights.panel_count + panel;
+}
+
+// Turns a tile's totals into outputs.
+static void finish_tile(const Product *op, TileSums totals, Block block, long panel) {
+    long first_row = block.first, rows = block.count, stored = stored_panel(op, block, panel);
     for (int v = 0; v < PANEL_VECTORS; v++) {
         Floats factor = load(op->weights.factors + stored * PANEL + v * LANES);
         Floats bias = op->bias ? load(op->bias + stored * PANEL + v * LANES) : splat(0);
@@ -106,29 +113,30 @@ static void multiply_block(const void *arguments, long index, void *own) {
     const Product *op = job->op;
     const Panels *weights = &op->weights;
     long panel = index % weights->panel_count, number = index / weights->panel_count;
-    Block block = job->blocks ? job->blocks[number] : part_of((Block){0, *op->x.count}, number, job->block_count);
-    long stored = block.expert * weights->panel_count + panel;
+    Block all = {0, *op->x.count};
+    Block block = job->blocks ? job->blocks[number] : part_of(all, number, job->block_count);
 
     bool rounded = weights->rounds_input;
     Rows x = ready_rows(op);
     const char *inputs = rounded ? (char *)op->codes : (char *)x.data;
     Tile *tile = own;
     tile->weights = weights;
-    tile->panel = weights->panels + stored * weights->panel_bytes;
+    tile->panel = weights->panels + stored_panel(op, block, panel) * weights->panel_bytes;
     tile->x_stride = rounded ? weights->columns : x.stride * sizeof(float);
     tile->groups = weights->columns / weights->group;
 
     // Several tiles share the fetching of the next panel, so that memory is never idle while they compute.
     long tiles = pieces(block.count, tile_height(rounded));
     bool one_pass = tiles == 1 && pass_vectors(rounded, block.count) == PANEL_VECTORS;
-    tile->ahead = (Lookahead){tile->panel + (one_pass ? STREAM_AHEAD : weights->panel_bytes), pieces(LINE, tiles)};
+    long distance = one_pass ? STREAM_AHEAD : weights->panel_bytes;
+    tile->ahead = (Lookahead){tile->panel + distance, pieces(LINE, tiles)};
     for (long i = 0; i < tiles; i++) {
         Block rows = part_of(block, i, tiles);
         tile->x = inputs + rows.first * tile->x_stride;
         tile->summaries = op->summaries + rows.first * tile->groups;
         prefetch_results(op, rows, panel);
         multiply(tile, rows.count);
-        finish_tile(op, tile->totals, rows.first, rows.count, panel, stored);
+        finish_tile(op, tile->totals, rows, panel);
     }
 }
 
@@ -143,5 +151,6 @@ static void multiply_blocks(Threads *threads, const Product *op, const Block *bl
 void run_product(Threads *threads, const Product *op) {
     // Smaller blocks, if a narrow matrix would otherwise leave threads without a task.
     long rows = *op->x.count, for_threads = pieces(2 * threads->count, op->weights.panel_count);
-    multiply_blocks(threads, op, 0, most(pieces(rows, BLOCK_ROWS), least(for_threads, rows / (2 * TILE_ROWS))));
+    long blocks = most(pieces(rows, BLOCK_ROWS), least(for_threads, rows / (2 * TILE_ROWS)));
+    multiply_blocks(threads, op, 0, blocks);
 }

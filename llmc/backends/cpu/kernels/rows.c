@@ -4,7 +4,9 @@ double cos(double), sin(double);
 
 INLINE float *row_of(Rows rows, long row) { return rows.data + row * rows.stride; }
 
-INLINE void copy_row(float *to, const float *from, long width) { __builtin_memcpy(to, from, width * sizeof *to); }
+INLINE void copy_row(float *to, const float *from, long width) {
+    __builtin_memcpy(to, from, width * sizeof *to);
+}
 
 static float sum_of(const float *x, long width) {
     Floats sums = 0;
@@ -40,7 +42,9 @@ static void norm_row(const void *arguments, long row) {
     for (long i = 0; i < width; i += op->norm.width) normalise(&op->norm, row_of(op->out, row) + i, x + i);
 }
 
-void run_norm(Threads *threads, const Norm *op) { for_each(threads, norm_row, op, *op->out.count, op->out.width); }
+void run_norm(Threads *threads, const Norm *op) {
+    for_each(threads, norm_row, op, *op->out.count, op->out.width);
+}
 
 static void elementwise_row(const void *arguments, long row) {
     const Elementwise *op = arguments;
@@ -79,4 +83,6 @@ static void rope_row(const void *arguments, long row) {
     }
 }
 
-void run_rope(Threads *threads, const Rope *op) { for_each(threads, rope_row, op, *op->out.count, op->out.width); }
+void run_rope(Threads *threads, const Rope *op) {
+    for_each(threads, rope_row, op, *op->out.count, op->out.width);
+}

@@ -1,6 +1,6 @@
-// The thread that runs a step deals out tasks and works on them too. Helpers join in when they can, and nobody
-// waits for one that holds no task. So a helper that is asleep, has lost its core, or did not survive a fork
-// costs only its share of the speed.
+// The thread that runs a step deals out tasks and works on them too. Helpers join in when they can, and
+// nobody waits for one that holds no task. So a helper that is asleep, has lost its core, or did not survive
+// a fork costs only its share of the speed.
 
 #include <stdatomic.h>
 
@@ -36,7 +36,10 @@ typedef struct {
     Member members[];
 } Threads;
 
-static void sleep_while(_Atomic int *word, int value) { syscall(SYS_FUTEX, word, FUTEX_WAIT_PRIVATE, value, 0L); }
+static void sleep_while(_Atomic int *word, int value) {
+    syscall(SYS_FUTEX, word, FUTEX_WAIT_PRIVATE, value, 0L);
+}
+
 static void wake_all(_Atomic int *word) { syscall(SYS_FUTEX, word, FUTEX_WAKE_PRIVATE, INT32_MAX); }
 
 INLINE bool any_left(uint64_t tasks) { return (uint32_t)tasks < tasks >> 32; }
@@ -53,7 +56,8 @@ static void take_tasks(Threads *threads, long self) {
             finished++;
         }
     }
-    if (finished && (threads->unfinished -= finished) == 0 && threads->leader_asleep) wake_all(&threads->unfinished);
+    bool was_last = finished && (threads->unfinished -= finished) == 0;
+    if (was_last && threads->leader_asleep) wake_all(&threads->unfinished);
 }
 
 static void start_round(Threads *threads) {

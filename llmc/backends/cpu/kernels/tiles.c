@@ -38,14 +38,15 @@ typedef struct {
 
 INLINE int lines_in(int vectors) { return pieces(vectors * sizeof(Floats), LINE); }
 
-INLINE void float_sums(Shape shape, const Tile *tile, const char *words, long group, Lookahead *ahead, TileSums sums) {
+INLINE void float_sums(Shape shape, const Tile *tile, const char *words, long group,
+                       Lookahead *ahead, TileSums sums) {
     int step = columns_in_word(shape.format);
     const char *x = tile->x + group * tile->weights->group * sizeof(float);
     EACH_ROW EACH_VECTOR sums[r][v] = 0;
     ROLLED for (long left = tile->weights->group; left > 0; left -= step, words += WORD_ROW) {
         look_ahead(ahead, lines_in(shape.vectors));
         UNROLLED for (int column = 0; column < step; column++, x += sizeof(float)) {
-            __asm__ volatile("" : "+r"(words), "+r"(x)); // load each word again: no register is free to keep it
+            __asm__ volatile("" : "+r"(words), "+r"(x)); // load words again: no register can keep them
             Floats weights[PANEL_VECTORS];
             EACH_VECTOR weights[v] = widen(shape.format, words, shape.first + v, column);
             EACH_ROW {
@@ -56,7 +57,8 @@ INLINE void float_sums(Shape shape, const Tile *tile, const char *words, long gr
     }
 }
 
-INLINE void integer_sums(Shape shape, const Tile *tile, const char *words, long group, Lookahead *ahead, TileSums sums) {
+INLINE void integer_sums(Shape shape, const Tile *tile, const char *words, long group,
+                         Lookahead *ahead, TileSums sums) {
     int step = columns_in_word(shape.format);
     const char *x = tile->x + group * tile->weights->group;
     Ints exact[TILE_ROWS][PANEL_VECTORS];
@@ -92,12 +94,13 @@ INLINE void scaled_sums(Shape shape, bool rounded, bool has_zeros, Tile *tile, L
         else float_sums(shape, tile, words, group, ahead, sums);
         look_ahead(ahead, lines_in(shape.vectors * (1 + has_zeros) / (1 + rounded)));
         const Summary *summaries = tile->summaries + group;
+        const char *scales = words + word_bytes;
         if (has_zeros) EACH_VECTOR {
-            Floats zero = load_scales(shape.format, rounded, words + word_bytes, PANEL_VECTORS + shape.first + v);
+            Floats zero = load_scales(shape.format, rounded, scales, PANEL_VECTORS + shape.first + v);
             EACH_ROW sums[r][v] = multiply_add(-zero, summaries[r * tile->groups].sum, sums[r][v]);
         }
         EACH_VECTOR {
-            Floats scale = load_scales(shape.format, rounded, words + word_bytes, shape.first + v);
+            Floats scale = load_scales(shape.format, rounded, scales, shape.first + v);
             EACH_ROW {
                 Floats both = rounded ? scale * summaries[r * tile->groups].scale : scale;
                 Floats *total = &tile->totals[r][shape.first + v];
@@ -112,7 +115,7 @@ INLINE int pass_vectors(bool rounded, int rows) { return tile_vectors(rounded ? 
 INLINE int tile_height(bool rounded) { return rounded ? 4 : TILE_ROWS; }
 
 INLINE void multiply_tile(enum Format format, bool rounded, int rows, Tile *tile) {
-    if (rows > tile_height(rounded) || (rounded && format < INT8)) return; // never asked for, so not compiled
+    if (rows > tile_height(rounded) || (rounded && format < INT8)) return; // spares the compiler
     Lookahead ahead = tile->ahead;
     Shape shape = {format, rows, pass_vectors(rounded, rows)};
     ROLLED for (shape.first = 0; shape.first < PANEL_VECTORS; shape.first += shape.vectors) {
@@ -129,10 +132,10 @@ INLINE void multiply_tile(enum Format format, bool rounded, int rows, Tile *tile
 
 // Fills the first `rows` of `tile->totals`.
 static __attribute__((noinline)) void multiply(Tile *tile, int rows) {
-    const Panels *weights = tile->weights;
-    if (weights->rounds_input) {
-        WITH_CONSTANT_FORMAT(weights->format, WITH_CONSTANT_ROWS(rows, multiply_tile(FORMAT, true, ROWS, tile)));
+    enum Format format = tile->weights->format;
+    if (tile->weights->rounds_input) {
+        WITH_CONSTANT_FORMAT(format, WITH_CONSTANT_ROWS(rows, multiply_tile(FORMAT, true, ROWS, tile)));
     } else {
-        WITH_CONSTANT_FORMAT(weights->format, WITH_CONSTANT_ROWS(rows, multiply_tile(FORMAT, false, ROWS, tile)));
+        WITH_CONSTANT_FORMAT(format, WITH_CONSTANT_ROWS(rows, multiply_tile(FORMAT, false, ROWS, tile)));
     }
 }
