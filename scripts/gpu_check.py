@@ -38,7 +38,7 @@ def stages(out: Path, rehearse: bool) -> list[Stage]:
         tests += ["-n", str(min(12, len(os.sched_getaffinity(0)))), "--maxschedchunk", "2"]
     llmc = "from llmc.cli import main; main()"
     if rehearse:
-        tests += ["-p", "tests.ptx.plugin"]
+        tests += ["-p", "tests.ptx.plugin", "--ignore", "tests/backends/parallel"]  # the stand-in has no NCCL
         llmc = f"from tests.ptx import gpu; gpu.install(); {llmc}"
     interpreted = {"TRITON_INTERPRET": "1"} if rehearse else {}
     return [

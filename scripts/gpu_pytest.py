@@ -29,6 +29,18 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def pytest_configure(config):
+    class FailuresAtOnce:
+        """pytest explains failures at the end, which a run that is stopped may not reach."""
+
+        @pytest.hookimpl(trylast=True)
+        def pytest_runtest_logreport(self, report):
+            if report.failed and (terminal := config.pluginmanager.get_plugin("terminalreporter")):
+                terminal.write_line(report.longreprtext)
+
+    config.pluginmanager.register(FailuresAtOnce())
+
+
 def pytest_runtest_setup(item):
     from tests.support.checkpoints import SMOLLM2
 

@@ -3,12 +3,18 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
 from llmc.base.errors import CheckFailed
+from llmc.base.memory import format_bytes
 from llmc.cli.options import json_option
 from llmc.cli.output import one_line, print_facts
+
+
+def _describe(device: dict[str, Any]) -> str:
+    return f"{device['name']}, {format_bytes(device['memory_bytes'])}"
 
 
 @click.command()
@@ -28,7 +34,7 @@ def doctor(folder: Path | None, as_json: bool) -> None:
 
     pending, findings = examine(folder), []
     if not as_json:
-        print_facts({"versions": versions()} | {facts.pop("device"): facts for facts in devices()}, {})
+        print_facts({"versions": versions()} | {facts["device"]: _describe(facts) for facts in devices()}, {})
         print()
     for finding in pending:
         findings.append(finding)

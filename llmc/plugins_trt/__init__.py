@@ -1,7 +1,6 @@
 """llmc's attention and norms as TensorRT plugins. They launch the kernels of the cuda target."""
 
 import sys
-from importlib import import_module
 from importlib.util import find_spec
 
 from llmc.base.extras import require
@@ -20,5 +19,6 @@ def register() -> None:
     """
     from llmc.plugins_trt.plugin import register_with
 
-    found = [name for name in _HOSTS if sys.modules.get(name)] or [name for name in _HOSTS if find_spec(name)]
-    register_with(import_module(found[0]) if found else require("tensorrt", "tensorrt", "Registering llmc's plugins"))
+    imported = [name for name in _HOSTS if sys.modules.get(name)]
+    found = imported or [name for name in _HOSTS if find_spec(name)]
+    register_with(require(found[0] if found else "tensorrt", "tensorrt", "Registering llmc's plugins"))

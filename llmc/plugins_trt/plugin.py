@@ -42,13 +42,15 @@ class OpPlugin:
         for base in type(self).__bases__[1:]:
             base.__init__(self)  # type: ignore[misc]
         self.op = op
-        self.plugin_name, self.plugin_namespace, self.plugin_version = plugin_name(type(op)), NAMESPACE, VERSION
+        self.plugin_name = plugin_name(type(op))
+        self.plugin_namespace, self.plugin_version = NAMESPACE, VERSION
         # Every output has the type and shape of one input. The shape rule tells which, from numbered stand-ins.
         numbered = [Spec((index,), DataType.FLOAT) for index in range(len(_INPUTS[type(op)]))]
         self._like = [spec.shape[0] for spec in op.infer(*numbered)]
         self.num_outputs = len(self._like)
         # TensorRT keeps only pointers into these.
-        self._fields = [plugin_field(self.trt, field, getattr(op, field.name)) for field in attributes(type(op))]
+        fields = attributes(type(op))
+        self._fields = [plugin_field(self.trt, field, getattr(op, field.name)) for field in fields]
         self._collection = self.trt.PluginFieldCollection(self._fields)
 
     def get_capability_interface(self, capability: Any) -> OpPlugin:

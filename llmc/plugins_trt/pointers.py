@@ -13,7 +13,8 @@ from llmc.ops.device import INTERPRETED
 def tensor_at(pointer: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
     """A view of memory that TensorRT owns. It neither allocates nor calls CUDA, so it is safe under capture."""
     device = torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device())
-    storage = torch._C._construct_storage_from_data_pointer(pointer, device, math.prod(shape) * dtype.itemsize)
+    size = math.prod(shape) * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(pointer, device, size)
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
 
 

@@ -55,9 +55,10 @@ def read_op(kind: type[Op], plugin_fields: Iterable[Any]) -> Op:
     given = {field.name: field.data for field in plugin_fields if field.size}
     values: dict[str, Any] = {}
     for field in attributes(kind):
-        if field.name in given:
-            data = given[field.name]
-            values[field.name] = data.tobytes().rstrip(b"\0").decode() if field.type == "str" else data.item()
+        if field.name in given and field.type == "str":
+            values[field.name] = given[field.name].tobytes().rstrip(b"\0").decode()
+        elif field.name in given:
+            values[field.name] = given[field.name].item()
         elif field.default is dataclasses.MISSING:
             raise LlmcError(f"The plugin {plugin_name(kind)} needs the attribute `{field.name}`.")
     if values.get("kind", "rms") not in ("rms", "layer"):

@@ -51,15 +51,15 @@ def versions() -> dict[str, str]:
 
 
 def devices() -> list[dict[str, Any]]:
-    """The host, then each GPU that torch sees."""
-    found = [{"device": "cpu", "name": platform.machine(), "free_bytes": free_host_bytes()}]
+    """The host with the memory that is free, then each GPU that torch sees, with all of its own."""
+    found = [{"device": "cpu", "name": platform.machine(), "memory_bytes": free_host_bytes()}]
     if _gpu_arch():
         import torch
 
         for index in range(torch.cuda.device_count()):
             gpu = torch.cuda.get_device_properties(index)
             name = f"{gpu.name} (sm_{gpu.major}{gpu.minor})"
-            found.append({"device": f"cuda:{index}", "name": name, "total_bytes": gpu.total_memory})
+            found.append({"device": f"cuda:{index}", "name": name, "memory_bytes": gpu.total_memory})
     return found
 
 
@@ -125,7 +125,7 @@ def _run_sample(options: BuildOptions) -> str:
                 completions = engine.generate(batch, max_tokens=3, ignore_eos=True, logprobs=8)
                 errors += map(partial(_decode_error, weights), batch, completions)
     worst, tolerance = max(errors), sample.TOLERANCES[options.dtype]
-    verdict = f"In {options.dtype}, the sample model's logits are off by {worst:.1e}, where {tolerance:.0e} is allowed."
+    verdict = f"In {options.dtype}, logits are off by {worst:.1e}, where {tolerance:.0e} is allowed."
     if worst > tolerance:
         raise CheckFailed(verdict)
     return verdict

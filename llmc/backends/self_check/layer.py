@@ -26,7 +26,8 @@ class SampleGraph:
         table = self.weights["embed_tokens"].astype(self._dtype)
         self.weights["embed_tokens"] = table.astype(np.float64)
         no_embeddings = self._input("embeds", np.zeros((1, HIDDEN), self._dtype))
-        stream = Embed()(batch_input(self.graph, "token_ids"), no_embeddings, self._input("embed_tokens", table))
+        token_ids = batch_input(self.graph, "token_ids")
+        stream = Embed()(token_ids, no_embeddings, self._input("embed_tokens", table))
 
         x = Norm("rms", EPS)(stream, self._gains("input_layernorm"))
         x = self._product(self._attention(x, FLOAT8 if fp8_cache else self._dtype), "o_proj")
@@ -48,8 +49,10 @@ class SampleGraph:
         angles = Rope()(batch_input(self.graph, "positions"), frequencies)
         sizes = (HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM, KV_HEADS * HEAD_DIM)
         q, k, v = Split(sizes).node(self._product(x, "q_proj", "k_proj", "v_proj")).outputs
-        cache = self._input("pool", np.zeros((1 + 2 * BLOCKS_EACH, 2, KV_HEADS, BLOCK_SIZE, HEAD_DIM), cache_dtype))
-        batch = [batch_input(self.graph, name) for name in ("query_starts", "context_lens", "block_table", "slots")]
+        shape = (1 + 2 * BLOCKS_EACH, 2, KV_HEADS, BLOCK_SIZE, HEAD_DIM)
+        cache = self._input("pool", np.zeros(shape, cache_dtype))
+        names = ("query_starts", "context_lens", "block_table", "slots")
+        batch = [batch_input(self.graph, name) for name in names]
         return PagedAttention(HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5)(q, k, v, angles, cache, *batch)
 
     def _product(self, x: ir.Value, *names: str) -> ir.Value:

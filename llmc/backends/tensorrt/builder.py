@@ -32,9 +32,10 @@ def build_engine(
     parser = trt.OnnxParser(network, library.logger)
     if not parser.parse(path.read_bytes()):
         library.logger.errors.clear()
-        errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        faults = "; ".join(f"node {error.node_name()} ({error.node_operator()}): {error.desc()}" for error in errors)
-        raise LlmcError(f"{library} cannot parse {path.name} at {faults}. Upgrade it, or build with --target cuda.")
+        errors = map(parser.get_error, range(parser.num_errors))
+        faults = [f"node {error.node_name()} ({error.node_operator()}): {error.desc()}" for error in errors]
+        advice = "Upgrade it, or build with --target cuda."
+        raise LlmcError(f"{library} cannot parse {path.name} at {'; '.join(faults)}. {advice}")
     for tensor in [network.get_output(index) for index in range(network.num_outputs)]:
         if tensor.name in taps:
             network.unmark_output(tensor)
@@ -49,17 +50,24 @@ def build_engine(
         profile = builder.create_optimization_profile()
         for name, shape in shapes.items():
             if any(size in ranges for size in shape):
-                profile.set_shape(name, *zip(*(ranges.get(size, (size,) * 3) for size in shape), strict=True))
+                axes = [ranges.get(size, (size, size, size)) for size in shape]
+                least, tuned, most = zip(*axes, strict=True)
+                profile.set_shape(name, least, tuned, most)
         config.add_optimization_profile(profile)
 
+    def build() -> bytes:
+        return bytes(library.check(builder.build_serialized_network(network, config), f"build {path.name}"))
+
     if library.rtx:
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it may allocate under CUDA graph capture
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it may allocate during a capture
         config.num_compute_capabilities = len(capabilities)
         for index, capability in enumerate(capabilities):
-            library.check(config.set_compute_capability(trt.ComputeCapability(capability), index), "target that GPU")
-        return bytes(library.check(builder.build_serialized_network(network, config), f"build {path.name}"))
-    with timing_cache(library, config, f"timing-{library.version}-sm_{capabilities[0]}"), shown_progress(trt, config):
-        return bytes(library.check(builder.build_serialized_network(network, config), f"build {path.name}"))
+            accepted = config.set_compute_capability(trt.ComputeCapability(capability), index)
+            library.check(accepted, "target that GPU")
+        return build()
+    cache_name = f"timing-{library.version}-sm_{capabilities[0]}"
+    with timing_cache(library, config, cache_name), shown_progress(trt, config):
+        return build()
 
 
 @contextmanager

@@ -93,7 +93,8 @@ class EngineRunner:
         # A prefill may have any length, and must not wait for its kernels. Decode steps are all captured at
         # load, and a graph would keep the fallback kernels for good.
         strategies, config = trt.DynamicShapesKernelSpecializationStrategy, self._configs[profile]
-        config.dynamic_shapes_kernel_specialization_strategy = strategies.LAZY if profile else strategies.EAGER
+        strategy = strategies.LAZY if profile else strategies.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
         config.set_execution_context_allocation_strategy(no_memory)
         config.set_runtime_cache(self._kernels)
         context = self._engine.create_execution_context(config)

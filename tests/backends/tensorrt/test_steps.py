@@ -1,13 +1,17 @@
 """The partitioned graphs against the oracles, with a stand-in for the engines."""
 
+import json
+
 import numpy as np
+import onnx
 import pytest
+import torch
 
 import llmc
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.peers import ALONE
 from llmc.backends.tensorrt import load_model, proof
-from llmc.backends.tensorrt.steps import profile_for
+from llmc.backends.tensorrt.steps import STEPS_FILE, profile_for
 from llmc.format.manifest import read_manifest
 from llmc.format.options import LoadOptions
 from tests.backends.tensorrt.stand_in import StandIn, recut, stand_in
@@ -130,6 +134,17 @@ def test_an_engine_proves_itself_once(tiny, rtx, monkeypatch, unproven, name, dt
     runs.clear()
     load_rank(rtx(tiny(name), dtype, **options))
     assert not runs
+
+
+def test_engines_of_format_1_get_signed_codes(tiny, built, monkeypatch, tmp_path):
+    """They multiplied integer weights themselves, and listed those in steps.onnx."""
+    stand_in(monkeypatch)
+    folder = recut(built(tiny("llama"), "cuda", quantize="int4"), tmp_path / "engine", plugins=False)
+    name, stored = next(pair for pair in load_rank(folder).weights.items() if pair[1].dtype == torch.uint8)
+    steps = onnx.load(folder / STEPS_FILE, load_external_data=False)
+    steps.graph.metadata_props.add(key="sign_bits", value=json.dumps({name: 0x88}))
+    onnx.save(steps, folder / STEPS_FILE)
+    assert load_rank(folder).weights[name].equal(stored ^ 0x88)
 
 
 def test_each_rank_proves_itself_alone(tiny, rtx, monkeypatch, unproven, tmp_path):
