@@ -1,5 +1,7 @@
 """The encoders, mixtures and newer decoders with ranks, adapters, quantisation and TensorRT."""
 
+import re
+
 import numpy as np
 import peft
 import pytest
@@ -12,7 +14,7 @@ from llmc.ops import op_of
 from tests.support import quantized, reference
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, random_prompts, write_checkpoint
-from tests.support.families import assert_matches, each_family, saved
+from tests.support.families import assert_matches, close, each_family, saved
 from tests.support.ranks import load_in_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::llmc.base.errors.LlmcWarning")
@@ -32,11 +34,11 @@ def test_ranks(tmp_path, name):
         assert_matches(engine, model)
 
 
-def tuned(model, folder):
-    """The model with an adapter that PEFT put on every Linear of its layers."""
+def tuned(model, folder, endings="", task="SEQ_CLS"):
+    """The model with an adapter that PEFT put on the Linears of its layers whose names end so."""
     linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    targets = [name for name in linears if any(part.isdigit() for part in name.split("."))]
-    task = "SEQ_CLS" if "Classification" in type(model).__name__ else None
+    targets = [name for name in linears if re.search(r"\.\d+\.", name) and name.endswith(endings)]
+    task = task if "Classification" in type(model).__name__ else None
     wrapped = peft.get_peft_model(model, peft.LoraConfig(task_type=task, target_modules=targets, r=4))
     for weight in wrapped.parameters():
         if weight.requires_grad:
@@ -50,6 +52,31 @@ def test_lora(tmp_path, name):
     model = tuned(saved(tmp_path / "base", name), tmp_path / "adapter")
     with llmc.load(llmc.build(tmp_path / "base", tmp_path / "engine", "cpu", lora=tmp_path / "adapter")) as engine:
         assert_matches(engine, model)
+
+
+@pytest.mark.parametrize("name", ["xlm-roberta", "qwen3-moe"])
+def test_16_bit_checkpoints_stay_so_and_take_adapters(tmp_path, name):
+    """Only q changes, so the packed product holds merged rows beside stored ones."""
+    model = saved(tmp_path / "base", name)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
+    model.save_pretrained(tmp_path / "base")
+    for weight in model.parameters():
+        weight.data = weight.data.float()
+    model = tuned(model, tmp_path / "adapter", ("query", "q_proj"), task=None)
+    merged = llmc.build(tmp_path / "base", tmp_path / "merged", "cpu", lora=tmp_path / "adapter")
+    with llmc.load(merged) as engine:
+        assert_matches(engine, model)
+    graph = load_graph(merged)
+    stored = [node.inputs[2].dtype.name for node in graph if node.op_type in ("Embed", "Experts")]
+    assert stored == (["BFLOAT16", "FLOAT"] if name == "xlm-roberta" else ["BFLOAT16"] * 3)
+    assert sum(node.op_type == "Split" for node in graph) == 2
+
+    with llmc.load(llmc.build(tmp_path / "base", tmp_path / "slots", "cpu", adapter_slots=1)) as engine:
+        engine.load_adapter("tuned", tmp_path / "adapter")
+        (prompt,) = random_prompts(9)
+        expected = reference.forward(model.base_model, prompt).last_hidden_state[0]
+        close(engine.hidden(prompt, adapter="tuned"), expected)
 
 
 def test_an_adapter_for_experts_is_refused_by_name(tmp_path, tiny):

@@ -45,7 +45,7 @@ def test_reranking(tmp_path):
     pairs = [(query, document) for document in documents]
     expected = CrossEncoder(name, device="cpu").predict(pairs, activation_fn=torch.nn.Identity())
     with engine_of(name, tmp_path) as engine:
-        close(engine.rerank(query, documents), expected)
+        close(engine.rerank(query, documents, truncate=True), expected)
     assert expected.argmax() == 0
 
 
