@@ -18,6 +18,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -97,7 +98,7 @@ class Benchmark:
         requests = mixed_requests(32, inputs, outputs)
         peers = [peer for peer in self.peers if peer != "onnxruntime-genai"]
         for name in ("16 bits", "int4"):
-            contest = self._contest(self.given.model, name)
+            contest = replace(self._contest(self.given.model, name), ragged=True)
             with contest.systems(self.report, peers, len(requests), 2 * (inputs + outputs)) as systems:
                 times = served(systems, requests, self.few_runs)
             self._compare_output(f"{contest}, 32 mixed requests", requests, times)

@@ -45,6 +45,7 @@ class Contest:
     width: str
     cache: Path
     threads: int
+    ragged: bool = False  # whether the requests differ in length
 
     def __str__(self) -> str:
         return f"{Path(self.model).name}, {self.width}"
@@ -89,7 +90,8 @@ class Contest:
         file = partial(gguf, checkpoint, folder=self.folder)
 
         def llama_cpp() -> Serve:
-            peer = LlamaCpp(file(width.llama_cpp), self.threads, sequences, length)
+            # One cache for all sequences is its faster way when they come and go, and otherwise its slower.
+            peer = LlamaCpp(file(width.llama_cpp), self.threads, sequences, length, kv_unified=self.ragged)
             return stack.enter_context(closing(peer))
 
         def openvino() -> Serve:
