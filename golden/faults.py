@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import click
 import numpy as np
@@ -30,6 +31,7 @@ from llmc.format.options import LoadOptions
 from llmc.golden.check import check
 from llmc.golden.golden_file import Golden, read_golden
 from llmc.golden.report import Report
+from llmc.golden.results import share_of_limit
 from tests.support.checkpoints import CONFIGS, FIVE, SMOLLM2, random_tensors, write_checkpoint
 
 KINDS = ("scale", "noise")
@@ -84,8 +86,7 @@ def checked(model: str, tensors: dict[str, np.ndarray], golden: Golden, target: 
 
 
 def shares_of_limit(report: Report) -> dict[str, float]:
-    """By stage, the bias over its limit."""
-    return {result.stage: result.values["bias"] / result.limits["bias"] for result in report.alone}
+    return {result.stage: share_of_limit(result) for result in report.alone}
 
 
 @dataclass
@@ -103,6 +104,16 @@ class Tally:
         self.misnamed += report.first_bad_stage != next(stage for stage in report.stages if stage in stages)
 
 
+def execute_on_cpu() -> None:
+    """Steps are launched directly, since capturing every size at each load would take most of the time."""
+    from tests.ptx import gpu
+
+    gpu.install()
+    from llmc.backends.cuda.bound_steps import BoundSteps
+
+    mock.patch.multiple(BoundSteps, _series=lambda *_: [], _compile_direct_steps=lambda _: None).start()
+
+
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1, type=click.Choice([*FIVE, "smollm2"]))
 @click.option("--dtype", "dtypes", multiple=True, default=["float16", "bfloat16"])
@@ -113,9 +124,7 @@ def main(
     models: tuple[str, ...], dtypes: tuple[str, ...], seeds: int, code: Path | None, reference_python: str
 ) -> None:
     if not gpu_is_visible():
-        from tests.ptx import gpu
-
-        gpu.install()
+        execute_on_cpu()
     print("| Model | Type | Scaled | With noise | Least bias / limit | Misnamed | False alarms | Most bias / limit |")
     for model in models or [*(name for name in FIVE if name not in OWN_CODE), "smollm2"]:
         is_tiny, tensors = model in CONFIGS, tensors_of(model)

@@ -55,7 +55,8 @@ class Interpreter:
         if value not in known:
             node = value.producer()
             assert node is not None
-            arrays = {str(place): self.evaluate(x, known) for place, x in enumerate(node.inputs) if x is not None}
+            present = {str(place): x for place, x in enumerate(node.inputs) if x is not None}
+            arrays = {name: self.evaluate(x, known) for name, x in present.items()}
             session = self._session(node)
             feeds = {entry.name: _shaped(arrays[entry.name], entry.shape) for entry in session.get_inputs()}
             known.update(zip(node.outputs, session.run(None, feeds), strict=True))
@@ -70,7 +71,8 @@ class Interpreter:
             settings.enable_cpu_mem_arena = False  # or each session would keep its largest step's memory
             settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
             model = ir.to_proto(as_model(_lowered(op, specs))).SerializeToString()
-            self._sessions[op, specs] = self._onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+            session = self._onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+            self._sessions[op, specs] = session
         return self._sessions[op, specs]
 
 

@@ -41,7 +41,8 @@ def evaluate(
     from llmc.tools import eval as tool
 
     load = LoadOptions(device=device, threads=threads)
-    results = tool.evaluate(folder, input_path, against and against.expanduser(), tool.EvalOptions(**options), load)
+    against = against and against.expanduser()
+    results = tool.evaluate(folder, input_path, against, tool.EvalOptions(**options), load)
     if as_json:
         click.echo(json.dumps(results))
         return

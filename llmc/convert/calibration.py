@@ -26,7 +26,8 @@ def read_passages(path: Path, folder: Path, manifest: Manifest) -> list[list[int
         opening, closing = frame if isinstance(line.prompt, str) else ([], [])
         body = prompt.tokens[len(opening) : len(prompt.tokens) - len(closing)]
         step = max(1, length - len(opening) - len(closing))
-        passages += [[*opening, *body[start : start + step], *closing] for start in range(0, len(body), step)]
+        for start in range(0, len(body), step):
+            passages.append([*opening, *body[start : start + step], *closing])
     total = sum(map(len, passages))
     if total < LEAST_TOKENS:
         raise LlmcError(

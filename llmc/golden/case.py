@@ -58,6 +58,7 @@ class Case:
     @staticmethod
     def of(task: Task, outputs: Outputs, causal: bool) -> "Case":
         embedding = outputs.embedding.astype(np.float64)
+        in_prompt = [position for position in task.positions if position < len(task.prompt)]
         best = top_tokens(outputs.logits)
         margins = np.minimum.accumulate(np.minimum.accumulate(outputs.margins, axis=0), axis=1)
         return Case(
@@ -66,7 +67,7 @@ class Case:
             outputs.continuation,
             task.positions,
             taps=sketch(outputs.taps),
-            hidden=sketch(outputs.hidden[[position for position in task.positions if position < len(task.prompt)]]),
+            hidden=sketch(outputs.hidden[in_prompt]),
             embeddings=sketch(embedding[None] / max(float(np.linalg.norm(embedding)), 1e-12)),
             logits=sketch(outputs.logits),
             top_tokens=best,

@@ -122,7 +122,8 @@ def _measure_paths(replay: Replay, cases: list[Case], errors: Errors) -> None:
     if replay.manifest.causal:
         # Odd and about half the longest prompt, so that chunks start inside blocks.
         chunk = (max(len(case.prompt) for case in cases) + 1) // 2 | 1
-        chunked = [replace(one, new_tokens=min(one.new_tokens, 1), hidden=True, max_chunk=chunk) for one in requests]
+        first_steps = [replace(one, new_tokens=min(one.new_tokens, 1)) for one in requests]
+        chunked = [replace(one, hidden=True, max_chunk=chunk) for one in first_steps]
         run(cases, chunked, "chunked prefill", "chunked prefill")
 
 
@@ -137,7 +138,8 @@ def _measure_readouts(
         for case, vector in zip(cases, replay.read("embed", prompts), strict=True):
             errors.add_vector(errors.place(case, stage, path), vector, case.embeddings[index])
     routed = any(len(case.margins) for case in cases)  # and the sentences' own ties were not recorded
-    for sentence, vector in zip(sentences, replay.read("embed", [one.text for one in sentences]), strict=True):
+    vectors = replay.read("embed", [sentence.text for sentence in sentences])
+    for sentence, vector in zip(sentences, vectors, strict=True):
         errors.add_vector(Place(stage, path, after_tie=routed), vector, np.array(sentence.sketch))
     if manifest.classifier:
         errors.add_scores(cases, replay.read("classify", prompts), path)
@@ -145,8 +147,10 @@ def _measure_readouts(
 
 def _format_1_pooling(manifest: Manifest) -> int | None:
     """Which of a case's embeddings the engine's is, if any."""
-    changes = manifest.embedding.truncate_dim or any(step.kind != "normalize" for step in manifest.embedding.modules)
-    return None if changes or manifest.pooling not in FORMAT_1_POOLINGS else FORMAT_1_POOLINGS.index(manifest.pooling)
+    kinds = {module.kind for module in manifest.embedding.modules} - {"normalize"}
+    if kinds or manifest.embedding.truncate_dim or manifest.pooling not in FORMAT_1_POOLINGS:
+        return None
+    return FORMAT_1_POOLINGS.index(manifest.pooling)
 
 
 def _why_not_alone(manifest: Manifest, golden: Golden) -> str | None:
@@ -167,7 +171,8 @@ def _run_alone(
     new_tokens, positions = int("generate" in manifest.heads), range(isolated.TOKENS)
     lengths = [isolated.TOKENS + new_tokens] * len(inputs)
     with replaying(folder, manifest, lengths, replace(load, isolate_layers=True), adapter) as replay:
-        seen = replay.run([ProbeRequest(given, new_tokens, positions=positions, hidden=True) for given in inputs])
+        requests = [ProbeRequest(given, new_tokens, positions=positions, hidden=True) for given in inputs]
+        seen = replay.run(requests)
         heads = replay.read("classify", inputs) if manifest.classifier else [one.logits for one in seen]
     # The odd taps are the layers' own outputs.
     layers = np.array([[one.taps[position][1::2] for position in positions] for one in seen])
@@ -181,7 +186,8 @@ def _notes(manifest: Manifest, engine: Provenance, golden: Golden, skipped: int,
         count = f"{len(changed)} of {len(manifest.source_tensors)}"
         notes.append(f"The weights differ from the recorded ones in {count} tensors: {some(changed)}.")
     if engine.adapter != golden.source.adapter:
-        ours, theirs = (f"the adapter {s.adapter}" if s.adapter else "no adapter" for s in (engine, golden.source))
+        adapters = (engine.adapter, golden.source.adapter)
+        ours, theirs = (f"the adapter {name}" if name else "no adapter" for name in adapters)
         notes.append(f"The engine has {ours}, and the golden was recorded with {theirs}.")
     if skipped:
         notes.append(

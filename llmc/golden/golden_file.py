@@ -167,7 +167,8 @@ class _Fields:
 
     def numbers(self, key: str, end: int) -> list[int]:
         values = self._stored.get(key)
-        _expect(isinstance(values, list) and all(type(value) is int and 0 <= value < end for value in values), key)
+        _expect(isinstance(values, list), key)
+        _expect(all(type(value) is int and 0 <= value < end for value in self._stored[key]), key)
         return list(self._stored[key])
 
     def array(self, key: str, *shape: int) -> Any:
@@ -217,7 +218,8 @@ def _settings(stored: object) -> Settings:
         _expect(sample.kind in KINDS and sample.input and sample.ids is not None, "samples")
         _expect(all(0 <= token < 1 << 31 for token in sample.ids or ()), "samples")
         if sample.kind != "chat":
-            _expect([type(part) for part in sample.input] == [str] * (1 + (sample.kind == "pair")), "samples")
+            count = 2 if sample.kind == "pair" else 1
+            _expect([type(part) for part in sample.input] == [str] * count, "samples")
     for sentence in settings.sentences:
         _expect(len(sentence.sketch) == SKETCH_WIDTH and sentence.tokens > 0, "sentences")
     return settings

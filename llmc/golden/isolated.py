@@ -74,17 +74,19 @@ class Isolated:
 
     def deviations(self, states: Array, heads: Array) -> list[list[Deviation]]:
         """For each stage and magnitude, given the whole vectors that `states` and `heads` are sketches of."""
-        stages = []
+        stages, groups = [], len(self.magnitudes)
         for index, expected in enumerate(self.states):
             errors = (sketch(states[index]) - expected)[..., :-1] / np.maximum(expected[..., -1:], 1e-30)
-            clear = self.margins[index] > _NEAR_TIE if index < len(self.margins) else np.ones(errors.shape[:2], bool)
-            halves = zip(np.split(errors, len(self.magnitudes)), np.split(clear, len(self.magnitudes)), strict=True)
+            clear = np.ones(errors.shape[:2], bool)
+            if index < len(self.margins):
+                clear = self.margins[index] > _NEAR_TIE
+            halves = zip(np.split(errors, groups), np.split(clear, groups), strict=True)
             stages.append([_deviation(*half, states.shape[-1]) for half in halves])
         if len(self.heads):
             # One score may be near 0, so all are judged on their common scale, and together.
             size = max(math.sqrt(np.mean(np.square(self.heads[:, -1], dtype=np.float64))), 1e-30)
             errors = (sketch(heads) - self.heads)[:, None, :-1] / size
-            stages.append([_deviation(errors, np.ones((PROMPTS, 1), bool), heads.shape[-1])] * len(self.magnitudes))
+            stages.append([_deviation(errors, np.ones((PROMPTS, 1), bool), heads.shape[-1])] * groups)
         return stages
 
 

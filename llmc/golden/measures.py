@@ -65,11 +65,13 @@ class Errors:
 
     def add_scores(self, cases: list[Case], scores: list[Array], path: str) -> None:
         """Scores are logits: an error counts against their size, but a score near 0 is not held any tighter."""
-        least_size = max(float(np.sqrt(np.mean(np.square([case.scores for case in cases], dtype=np.float64)))), 1)
+        squares = np.square([case.scores for case in cases], dtype=np.float64)
+        least_size = max(float(np.sqrt(squares.mean())), 1)
         for case, actual in zip(cases, scores, strict=True):
             expected = case.scores.astype(np.float64)
             size = max(float(np.linalg.norm(expected)), least_size)
-            self.rows[self.place(case, "scores", path)]["error"].append(float(np.linalg.norm(actual - expected)) / size)
+            error = float(np.linalg.norm(actual - expected)) / size
+            self.rows[self.place(case, "scores", path)]["error"].append(error)
             if len(expected) > 1:
                 self.same_labels.append(bool(actual.argmax() == expected.argmax()))
 

@@ -30,9 +30,10 @@ def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_t
     head = next(head for head in ("generate", "classify", "hidden") if head in manifest.heads)
     if head != "generate":
         new_tokens = 0
+    typed = _has_two_token_types(graphs[0])
     if given is None:
         lengths = _default_lengths(windows, manifest.max_seq_len - min(new_tokens, 2))
-        prompts = [_random_prompt(manifest, length, _has_two_token_types(graphs[0])) for length in lengths]
+        prompts = [_random_prompt(manifest, length, typed) for length in lengths]
     elif 0 < len(given) <= MAX_PROMPTS:
         prompts = [_read(reader, head, name, line) for name, line in given.items()]
     else:
@@ -45,7 +46,7 @@ def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_t
         if length > _LONG_PROMPT:  # the reference has no cache, so each new token costs it a pass over the prompt
             count = min(count, 2)
         positions = _positions(length, count, [*windows, *_EDGES], quota)
-        types = prompt.token_types if any(prompt.token_types or ()) and _has_two_token_types(graphs[0]) else None
+        types = prompt.token_types if typed and any(prompt.token_types or ()) else None
         tasks.append(Task(prompt.tokens, count, positions, types))
     return tasks
 
@@ -88,7 +89,8 @@ def _random_prompt(manifest: Manifest, length: int, as_pair: bool) -> Prompt:
     tokens = (low + noise % (high - low)).tolist()
     if manifest.classifier and manifest.classifier.append is not None:
         tokens[-1] = manifest.classifier.append
-    return Prompt(tokens, token_types=[int(place > length // 2) for place in range(length)] if as_pair else None)
+    types = [int(place > length // 2) for place in range(length)]
+    return Prompt(tokens, token_types=types if as_pair else None)
 
 
 def _positions(length: int, new_tokens: int, edges: list[int], quota: int) -> list[int]:

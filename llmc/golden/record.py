@@ -139,7 +139,8 @@ def _warn_of_missing_texts(tokenizer: Tokenizer, result: dict[str, Any]) -> None
 def _reference_settings(subject: Subject, result: dict[str, Any]) -> Settings:
     settings = _settings_of(subject.manifest)
     if subject.names_own_labels and settings.labels:
-        labels = [result["id2label"].get(str(index), f"LABEL_{index}") for index in range(len(settings.labels))]
+        named = result["id2label"]
+        labels = [named.get(str(index), f"LABEL_{index}") for index in range(len(settings.labels))]
         settings = replace(settings, labels=labels, multi_label=result["multi_label"])
     sentences = [
         Sentence(entry["text"], entry["tokens"], sketch(np.array(entry["vector"])).tolist())
@@ -152,7 +153,8 @@ def _reference_settings(subject: Subject, result: dict[str, Any]) -> Settings:
 def _settings_of(manifest: Manifest) -> Settings:
     classifier = manifest.classifier
     labels, multi_label = (classifier.labels, classifier.multi_label) if classifier else ([], False)
-    return Settings(manifest.pooling, manifest.embedding_size, manifest.eos_token_ids, labels, multi_label, [], [])
+    embedding = (manifest.pooling, manifest.embedding_size)
+    return Settings(*embedding, manifest.eos_token_ids, labels, multi_label, samples=[], sentences=[])
 
 
 def _record_engine(folder: Path, options: ReferenceOptions, lines: Lines, new_tokens: int) -> Golden:
@@ -167,7 +169,8 @@ def _record_engine(folder: Path, options: ReferenceOptions, lines: Lines, new_to
     tasks = plan_tasks(load_rank_graphs(folder, manifest), reader, lines, new_tokens)
     texts = SENTENCES if reader.tokenizer else []
     prompts = [reader.read(text, "embed", truncate=True) for text in texts]
-    lengths = [len(task.prompt) + task.new_tokens for task in tasks] + [len(prompt.tokens) for prompt in prompts]
+    lengths = [len(task.prompt) + task.new_tokens for task in tasks]
+    lengths += [len(prompt.tokens) for prompt in prompts]
     with replaying(folder, manifest, lengths, LoadOptions(device=options.device), None) as replay:
         cases = _cases(tasks, _engine_outputs(replay, tasks), manifest, manifest.dtype)
         vectors = replay.read("embed", prompts)
@@ -176,7 +179,8 @@ def _record_engine(folder: Path, options: ReferenceOptions, lines: Lines, new_to
         for text, prompt, vector in zip(texts, prompts, vectors, strict=True)
         if len(prompt.tokens) < manifest.max_seq_len  # and so was not cut
     ]
-    settings = replace(_settings_of(manifest), samples=list(_engine_samples(reader, lines)), sentences=sentences)
+    samples = list(_engine_samples(reader, lines))
+    settings = replace(_settings_of(manifest), samples=samples, sentences=sentences)
     versions = {**manifest.built_with, "llmc": VERSION, "python": platform.python_version()}
     source = Provenance.of(manifest)
     return Golden(ModelOutline.of(manifest), source, versions, manifest.source_tensors, cases, settings)
@@ -192,7 +196,8 @@ def _engine_outputs(replay: Replay, tasks: list[Task]) -> Iterator[Outputs]:
     manifest = replay.manifest
     for task in tasks:
         prompts = [task.as_prompt()]
-        (probe,) = replay.run([ProbeRequest(prompts[0], task.new_tokens, positions=task.positions, hidden=True)])
+        request = ProbeRequest(prompts[0], task.new_tokens, positions=task.positions, hidden=True)
+        (probe,) = replay.run([request])
         yield Outputs(
             probe.chosen,
             taps=np.stack(list(probe.taps.values()), axis=1),

@@ -46,7 +46,8 @@ def _largest(values: list[float]) -> str:
 def _table(report: Report) -> list[str]:
     """Mean relative error by stage and path, the largest of the other measures on any path, and the bias alone."""
     paths = [path for path in PATHS if any(result.path == path for result in report.results)]
-    extras = [name for name in ("worst", "scale", "kl") if any(name in result.values for result in report.results)]
+    measured = {name for result in report.results for name in result.values}
+    extras = [name for name in ("worst", "scale", "kl") if name in measured]
     alone = ["bias alone", "its limit"] if report.alone else []
     rows = [["stage", *paths, *extras, *alone, ""]]
     for stage, entries in report.stages.items():
@@ -57,13 +58,15 @@ def _table(report: Report) -> list[str]:
             own = [result for result in results if result.path == "alone"]
             cells += [[result.values["bias"] for result in own], [result.limits["bias"] for result in own]]
         if results:
-            rows.append([stage, *map(_largest, cells), "FAIL" if any(entry.faults for entry in entries) else ""])
+            verdict = "FAIL" if any(entry.faults for entry in entries) else ""
+            rows.append([stage, *map(_largest, cells), verdict])
     for after_tie in sorted({result.after_tie for result in report.results}):
         tolerance = report.bar.tolerance(after_tie)
         limits = [f"{getattr(tolerance, name):.1e}" for name in ["mean"] * len(paths) + extras]
         rows.append(["after a tie" if after_tie else "limit", *limits, *[""] * len(alone), ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+    aligned = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return ["  ".join(row).rstrip() for row in aligned]
 
 
 def junit(report: Report) -> bytes:
@@ -71,7 +74,8 @@ def junit(report: Report) -> bytes:
     entries = [entry for stage in report.stages.values() for entry in stage]
     counts = {"tests": str(len(entries)), "failures": str(len(report.failures)), "errors": "0"}
     root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(f"llmc golden {report.engine.name}"))
+    name = printable(f"llmc golden {report.engine.name}")
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=name)
     for entry in entries:
         path = entry.path + " after a tie" * entry.after_tie if isinstance(entry, Result) else "settings"
         case = ElementTree.SubElement(suite, "testcase", classname=f"golden.{path}", name=entry.stage)
@@ -101,7 +105,7 @@ def plot(report: Report, format: str) -> bytes:
         results = [result for result in (*report.results, *report.alone) if result.path == path]
         measure = "bias" if path == "alone" else "mean"
         # 0 has no place on a log scale.
-        points = sorted((stages.index(result.stage), max(result.values[measure], 1e-9)) for result in results)
+        points = sorted((stages.index(one.stage), max(one.values[measure], 1e-9)) for one in results)
         if points:
             axes.plot(*zip(*points, strict=True), marker=marker, ms=4, label=path)
     axes.axhline(report.bar.tolerance().mean, color="grey", linestyle="--", label="limit")

@@ -30,7 +30,8 @@ class Replay:
     def read(self, head: str, prompts: Sequence[Any]) -> list[Array]:
         """What `embed` or `classify` serves for one batch. An answer that is refused as not finite is NaN."""
         answers = []
-        for handle in self._runtime.submit_all([ReadRequest(head, given, adapter=self._adapter) for given in prompts]):
+        requests = [ReadRequest(head, prompt, adapter=self._adapter) for prompt in prompts]
+        for handle in self._runtime.submit_all(requests):
             try:
                 answers.append(handle.result())
             except NotFinite:
@@ -45,7 +46,8 @@ def replaying(
 ) -> Iterator[Replay]:
     """The engine with no more cache or captured batch sizes than sequences of these lengths need."""
     tokens = sum(length + manifest.block_size for length in lengths)
-    load = replace(load, taps=True, prefix_caching=False, kv_cache_tokens=tokens, max_batch_size=len(lengths))
+    load = replace(load, kv_cache_tokens=tokens, max_batch_size=len(lengths))
+    load = replace(load, taps=True, prefix_caching=False)
     with Runtime(folder, load) as runtime:
         if adapter:
             runtime.adapters.load("golden", adapter)

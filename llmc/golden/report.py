@@ -72,18 +72,22 @@ class Report:
         held_to = "; ".join([f"limits for {self.bar}", *agreeing])
         if self.passed:
             worst = max(result.values["worst"] for result in self.results if not result.after_tie)
-            return f"Passed: {held_to}; the worst error is {worst:.2g} (limit {self.bar.tolerance().worst:.2g})."
+            limit = self.bar.tolerance().worst
+            return f"Passed: {held_to}; the worst error is {worst:.2g} (limit {limit:.2g})."
         first = self.failures[0]
         paths = f", in {', '.join(self.first_bad_paths)}" if isinstance(first, Result) else ""
         faults = first.faults if isinstance(first, Result) else first.faults[:_FAULTS_SHOWN]
-        return f"First divergence: {first.stage}{paths}: {'; '.join(faults)}. Failed the {held_to}.{self._advice()}"
+        divergence = f"First divergence: {first.stage}{paths}: {'; '.join(faults)}."
+        return f"{divergence} Failed the {held_to}.{self._advice()}"
 
     def _advice(self) -> str:
         if isinstance(self.failures[0], Finding) and self.first_bad_stage in ("pooling", "labels"):
             return f" If the engine was built with --{self.first_bad_stage}, record the golden with it too."
-        broken = next((entry for entry in self.failures if isinstance(entry, Result) and not entry.finite), None)
-        advice = f" NaN or infinity appears at {broken.stage}." if broken and broken is not self.failures[0] else ""
-        if broken and self.engine.dtype == "float16":
+        broken = next((one for one in self.failures if isinstance(one, Result) and not one.finite), None)
+        if broken is None:
+            return ""
+        advice = "" if broken is self.failures[0] else f" NaN or infinity appears at {broken.stage}."
+        if self.engine.dtype == "float16":
             advice += " That is how float16 overflows: build with --dtype bfloat16."
         return advice
 

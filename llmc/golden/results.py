@@ -40,7 +40,9 @@ class Result:
             for name, limit in self.limits.items()
             if abs(self.values[name]) > limit
         ]
-        return faults + ["a greedy token that is not the best of the engine's own logits"] * self.sampled_wrongly
+        if self.sampled_wrongly:
+            faults.append("a greedy token that is not the best of the engine's own logits")
+        return faults
 
 
 def judge_paths(errors: Errors, bar: Bar) -> list[Result]:
@@ -58,7 +60,9 @@ def _on_path(place: Place, rows: dict[str, list[float]], bar: Bar) -> Result:
     # An average over a few rows is as noisy as one row, so those answer to the limit for one.
     judged = values if count >= _LEAST_ROWS else ["worst"]
     limits = {name: getattr(bar.tolerance(place.after_tie), name) for name in judged}
-    stage = place.stage if isinstance(place.stage, str) else f"layer {place.stage - 1}" if place.stage else "embedding"
+    stage = place.stage
+    if isinstance(stage, int):
+        stage = f"layer {stage - 1}" if stage else "embedding"
     return Result(stage, place.path, count, values, limits, place.after_tie, any(rows.get("sampler", ())))
 
 
@@ -68,11 +72,17 @@ def judge_alone(expected: Isolated, states: Array, heads: Array, head: str, erro
     values = {"bias": float(np.mean(embedding))}
     results = [Result("embedding", "alone", len(embedding), values, {"bias": bar.embedding_limit()})]
     stages = [*(f"layer {layer}" for layer in range(len(states) - 1)), "final norm", head]
-    for stage, deviations, rounding in zip(stages, expected.deviations(states, heads), expected.rounding, strict=False):
+    measured = expected.deviations(states, heads)
+    for stage, deviations, rounding in zip(stages, measured, expected.rounding, strict=False):
         rows = PROMPTS if stage == head else PROMPTS * TOKENS
-        candidates = [_alone(stage, rows, *pair, bar) for pair in zip(deviations, rounding.tolist(), strict=True)]
-        results.append(max(candidates, key=lambda r: r.values["bias"] / r.limits["bias"] if r.finite else math.inf))
+        by_magnitude = zip(deviations, rounding.tolist(), strict=True)
+        candidates = [_alone(stage, rows, *pair, bar) for pair in by_magnitude]
+        results.append(max(candidates, key=share_of_limit))
     return results
+
+
+def share_of_limit(alone: Result) -> float:
+    return alone.values["bias"] / alone.limits["bias"] if alone.finite else math.inf
 
 
 def _alone(stage: str, rows: int, deviation: Deviation, rounding: float, bar: Bar) -> Result:

@@ -27,7 +27,8 @@ def sketch(vectors: Array) -> Array:
     signed = np.zeros((*shape, width + -width % BUCKETS))
     signed[..., :width] = vectors * _signs(width)
     buckets = signed.reshape(*shape, signed.shape[-1] // BUCKETS, BUCKETS).sum(axis=-2)
-    return np.concatenate([buckets, np.linalg.norm(signed, axis=-1, keepdims=True)], axis=-1).astype(np.float32)
+    lengths = np.linalg.norm(signed, axis=-1, keepdims=True)
+    return np.concatenate([buckets, lengths], axis=-1).astype(np.float32)
 
 
 def top_tokens(logits: Array) -> Array:

@@ -13,7 +13,7 @@ from llmc.convert.model_files import ModelFiles
 from llmc.convert.plan import plan
 from llmc.convert.quantized import open_checkpoint
 from llmc.convert.quantized.scheme import read_scheme
-from llmc.format.graph import tap_names, width
+from llmc.format.graph import inputs, tap_names, width
 from llmc.format.options import BuildOptions
 from llmc.golden.reference import OLD_CODE, ReferenceOptions
 from llmc.graphs.models import find_architecture
@@ -38,7 +38,8 @@ class Subject:
         # No weight of the plan is read. This target has every weight format.
         length = options.max_seq_len and min(options.max_seq_len, self._architecture.config.context)
         build = BuildOptions(CUDA.name, "float32", length, options.pooling, labels=options.labels)
-        planned = plan(model, folder, config, open_checkpoint(folder, config, files.tensors), build, files.adapter)
+        checkpoint = open_checkpoint(folder, config, files.tensors)
+        planned = plan(model, folder, config, checkpoint, build, files.adapter)
         self.manifest, (self.graph,) = planned.manifest, planned.graphs
         needed = self.manifest.parameters * DTYPES[options.dtype].itemsize
         if options.device in (None, "cpu") and needed > (free := free_host_bytes()):
@@ -62,13 +63,14 @@ class Subject:
         return any(node.op_type.endswith("Norm") and node.outputs[0].name == first for node in self.graph)
 
     def tokenizer_folder(self) -> Path:
-        own = (folder for folder in self._folders() if any((folder / name).exists() for name in _VOCABULARY_FILES))
+        own = (one for one in self._folders() if any((one / name).exists() for name in _VOCABULARY_FILES))
         return next(own, self.files.folder)
 
     def request(self) -> dict[str, Any]:
         """What the recorder needs to load the model."""
         classifier, adapter = self.manifest.classifier, self.files.adapter
-        config = {key: value for key, value in self.files.base_config.values.items() if key not in _SCHEME_KEYS}
+        stored = self.files.base_config.values
+        config = {key: value for key, value in stored.items() if key not in _SCHEME_KEYS}
         if classifier and self._architecture.head == "score" and adapter:  # which may bring this head
             labels = dict(enumerate(classifier.labels))
             config |= {"num_labels": len(labels), "id2label": labels, "label2id": None}
@@ -96,7 +98,10 @@ class Subject:
     def _experts(self) -> dict[str, int] | None:
         """None also where every expert is chosen, since then no choice can tie."""
         for node in self.graph:
-            if isinstance(op := op_of(node), Experts) and (logits := node.inputs[1]) and op.top_k < width(logits):
+            if not isinstance(op := op_of(node), Experts):
+                continue
+            logits = inputs(node)[1]
+            if op.top_k < width(logits):
                 return {"count": width(logits), "top_k": op.top_k}
         return None
 

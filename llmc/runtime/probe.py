@@ -43,7 +43,8 @@ class Probe(Job):
         for position in self._request.positions:
             if work.wanted_from <= position < work.stop:
                 seen.taps[position] = outcome.taps[:, position - work.start].copy()
-        seen.not_finite += [(tap, work.start) for tap, state in enumerate(outcome.taps) if not np.isfinite(state).all()]
+        finite = np.isfinite(outcome.taps).all(axis=(1, 2))
+        seen.not_finite += [(int(tap), work.start) for tap in np.flatnonzero(~finite)]
         if outcome.logits is not None:
             seen.logits.append(outcome.logits[0].copy())
         if outcome.hidden is not None:

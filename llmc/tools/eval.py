@@ -70,7 +70,8 @@ def evaluate(folder: Path, path: Path, against: Path | None, options: EvalOption
 def _main_head(manifest: Manifest) -> str:
     if manifest.classifier:
         return "classify"
-    return "generate" if "generate" in manifest.heads and "modules.json" not in manifest.followed else "embed"
+    is_embedder = "generate" not in manifest.heads or "modules.json" in manifest.followed
+    return "embed" if is_embedder else "generate"
 
 
 def _same_tokens(folders: list[Path], manifests: list[Manifest], documents: Mapping[str, Line]) -> list[list[int]]:
@@ -130,7 +131,8 @@ def _scored(runtime: Runtime, work: list[Window]) -> Iterator[tuple[int, dict[st
     """Counts of tokens, and their summed loss. No logits leave the engine."""
     for start in range(0, len(work), _BATCH):
         batch = work[start : start + _BATCH]
-        handles = runtime.submit_all([ReadRequest("score", window.tokens, skip=window.first) for window in batch])
+        requests = [ReadRequest("score", window.tokens, skip=window.first) for window in batch]
+        handles = runtime.submit_all(requests)
         for window, handle in zip(batch, handles, strict=True):
             predicted = zip(window.tokens[window.first :], handle.result(), strict=True)
             losses = [-logprobs[token] for token, logprobs in predicted]
@@ -208,4 +210,5 @@ def _compare_labels(manifests: list[Manifest], ours: Array, theirs: Array) -> di
         same = ((ours > 0) == (theirs > 0)).all(axis=1)
     else:
         same = ours.argmax(axis=1) == theirs.argmax(axis=1)
-    return {"agreement": float(same.mean()), "score_difference": float(np.abs(ours - theirs).max()), "texts": len(ours)}
+    difference = float(np.abs(ours - theirs).max())
+    return {"agreement": float(same.mean()), "score_difference": difference, "texts": len(ours)}

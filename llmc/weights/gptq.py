@@ -21,7 +21,8 @@ class Compensator:
         damped = moments[np.ix_(backwards, backwards)]
         # Correlations are trusted less where few tokens measured many of them.
         distrust = 0.01 + 0.3 * len(energy) / tokens
-        damped[np.diag_indices_from(damped)] += distrust * energy[backwards] + 0.01 * np.median(energy) + 1e-20
+        floor = 0.01 * np.median(energy) + 1e-20  # for inputs that the sample never excites
+        damped[np.diag_indices_from(damped)] += distrust * energy[backwards] + floor
         upper = np.linalg.cholesky(damped)[::-1, ::-1]
         # Row j: how much of each earlier column's error column j takes over.
         self._shares = np.ascontiguousarray((upper / upper.diagonal()).T)
@@ -33,7 +34,8 @@ class Compensator:
         """The int4 codes of float32 `rows`, one to a byte, and each group's scale."""
         size = GROUP_SIZES["int4"]
         costs = to_groups(np.broadcast_to(self._costs, rows.shape), size)
-        scales = cast(int4_scales(to_groups(rows, size), positive_scales, costs), scale_type).reshape(len(rows), -1)
+        scales = int4_scales(to_groups(rows, size), positive_scales, costs)
+        scales = cast(scales, scale_type).reshape(len(rows), -1)
         steps = np.ascontiguousarray(scales.T, np.float32)
         inverse_steps = 1 / np.where(steps == 0, np.float32(1), steps)
 

@@ -47,7 +47,8 @@ def stored_tensors(request: dict[str, Any]) -> Tensors:
     found = (sorted(Path(request["folder"]).glob(pattern)) for pattern in _WEIGHT_FILES)
     tensors: Tensors = {}
     for file in next(filter(None, found)):
-        tensors.update(torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file))
+        is_pickle = file.suffix == ".bin"
+        tensors.update(torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file))
     return tensors
 
 

@@ -17,7 +17,8 @@ class Reference:
         self.config = model.config
         holder, self._layers = _find_layers(model, request["layers"])
         # The model without its head. BERT's layers and embeddings have different parents.
-        self.body = holder if any("embed" in name for name, _ in holder.named_children()) else model.base_model
+        embeds = any("embed" in name for name, _ in holder.named_children())
+        self.body = holder if embeds else model.base_model
         self._model = self.body if request["head"] == "none" else model
         self._device = next(self.body.parameters()).device
 
@@ -155,4 +156,5 @@ def _find_router(layer: torch.nn.Module, experts: int) -> torch.nn.Module | None
 def _rounded(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_rounded, value))
-    return value.bfloat16().to(value.dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+    is_float = torch.is_tensor(value) and value.is_floating_point()
+    return value.bfloat16().to(value.dtype) if is_float else value

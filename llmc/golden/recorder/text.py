@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 import jinja2
-import tokenizers
 import torch
 import transformers
 
@@ -35,7 +34,8 @@ def read_settings(request: dict[str, Any], config: Any) -> dict[str, Any]:
 
 def tokenize(request: dict[str, Any]) -> list[dict[str, Any]]:
     """The request's texts, pairs and chats, each with its ids. A chat that the template refuses is left out."""
-    tokenizer = _load_tokenizer(request)
+    trusted = request["kind"] == "remote-code"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request["tokenizer"], trust_remote_code=trusted)
     recorded = []
     for sample in request["texts"]:
         if sample["kind"] != "chat":
@@ -55,15 +55,6 @@ def tokenize(request: dict[str, Any]) -> list[dict[str, Any]]:
         decoded = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         recorded.append({**sample, "ids": ids, "token_types": types, "decoded": decoded})
     return recorded
-
-
-def _load_tokenizer(request: dict[str, Any]) -> Any:
-    trusted, file = request["kind"] == "remote-code", Path(request["tokenizer"], "tokenizer.json")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(request["tokenizer"], trust_remote_code=trusted)
-    # transformers 5 gives this class GPT-2's own splitting, whatever the model was trained with.
-    if type(tokenizer).__name__ == "GPT2Tokenizer" and tokenizer.is_fast and file.exists():
-        tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.Tokenizer.from_file(str(file)).pre_tokenizer
-    return tokenizer
 
 
 def _clock_at(moment: datetime) -> Any:

@@ -98,10 +98,10 @@ class _Walk:
     def cross(self, nodes: list[ir.Node], later: list[ir.Node]) -> None:
         weights = _read_weights(nodes)
         made = {value for node in nodes for value in node.outputs}
-        needed = {value for node in later for value in inputs(node)}
+        needed = {value for node in later for value in inputs(node) if not value.is_initializer()}
 
         def carried(known: Values) -> Values:
-            kept = [value for value in needed if not value.is_initializer() and (value in made or value in known)]
+            kept = [value for value in needed if value in made or value in known]
             return {value: self._interpreter.evaluate(value, known) for value in kept}
 
         for index, known in enumerate(self._round_sets(nodes, weights)):
@@ -117,7 +117,8 @@ class _Walk:
             pass
 
         def output(held: Values, trial: list[Values]) -> Array:
-            return np.concatenate([self._interpreter.evaluate(self._output, held | values) for values in trial])
+            rows = [self._interpreter.evaluate(self._output, held | values) for values in trial]
+            return np.concatenate(rows)
 
         exact = output(weights, self._exact)
         distance = _divergence if self._output.name == "logits" else _squared_error
@@ -209,7 +210,7 @@ def _read(weight: Weight) -> Array:
 
 def _read_weights(nodes: list[ir.Node]) -> Values:
     tensors = {value: value.const_value for node in nodes for value in inputs(node)}
-    return {value: _read(tensor.weight) for value, tensor in tensors.items() if isinstance(tensor, WeightTensor)}
+    return {value: _read(one.weight) for value, one in tensors.items() if isinstance(one, WeightTensor)}
 
 
 def _divergence(exact: Array, actual: Array) -> float:

@@ -30,14 +30,15 @@ def quantize(graph: ir.Graph, options: BuildOptions, passages: list[list[int]] |
     _check_conversion({matrix.format for matrix in matrices} - {"dense"}, options.quantize, bool(passages))
 
     total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
-    covered = [projection.matrix for projection in linears.values() if _is_covered(projection, total)] + routed
+    covered = [one.matrix for one in linears.values() if _is_covered(one, total)] + routed
     if options.quantize == "fp8" and not target.triton_kernels:
         # A table cannot be FP8, so a tied head would be a second copy: only worth it where FP8 is faster.
         tied = {table.matrix.name for table in tables.values()}
         covered = [matrix for matrix in covered if matrix.name not in tied]
     results: dict[str, Matrix] = {}
     if passages:
-        results = calibrated(graph, _sibling_sets(linears, experts, covered), passages, target.positive_scales)
+        sets = _sibling_sets(linears, experts, covered)
+        results = calibrated(graph, sets, passages, target.positive_scales)
     elif options.quantize:
         for matrix in covered:
             if matrix.format not in (options.quantize, *BITS):

@@ -49,7 +49,7 @@ def test_kernels_give_exactly_the_rounded_weights(format, tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_onnx_runtime_adds_only_the_rounding_of_inputs(format, tmp_path):
+def test_the_cpu_adds_only_the_rounding_of_inputs(format, tmp_path):
     folder = write_checkpoint(tmp_path / "stored", CONFIGS["llama-tied"], on_grid(CONFIGS["llama-tied"], format))
     expected = reference.logits(reference.reference_model(folder), PROMPT)
     with llmc.load(llmc.build(folder, tmp_path / "engine", "cpu", quantize=format)) as engine:
@@ -94,6 +94,7 @@ def test_a_large_head_is_quantised_and_shared_with_its_table(changes, target, fo
     [
         ("cpu", "int4", None, True, None),
         ("ort-cpu", "fp8", None, False, "cpu target has no FP8 product.*--quantize int8"),
+        ("cpu", "fp8", None, False, None),
         ("cuda", "int8", None, False, None),
         ("cuda", "fp8", "sm_90", True, None),
         ("cuda", "fp8", "sm_80", False, "sm_80 has no FP8 tensor cores.*widened to bfloat16"),
@@ -151,6 +152,6 @@ with llmc.load(sys.argv[1], kv_cache_tokens=64) as engine:
     engine.generate([[5, 6, 7]], max_tokens=1)
     print(held() - before)
 """
-    folder = built(smollm2, quantize=format)
+    folder = built(smollm2, "ort-cpu", quantize=format)
     done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
     assert int(done.stdout) < 2 * read_manifest(folder).parameters  # float32 would take 4 bytes each
