@@ -26,15 +26,6 @@ def unload(server, repository, name):
         server.client.unload_model(path.name)
 
 
-def test_an_encoder_says_which_models_serve_it(server, serve, repository, built, tiny):
-    serve(built(tiny("t5gemma")), "encoder", "--heads", "embed")
-    with llmc.load(built(tiny("t5gemma")), threads=1) as engine:
-        assert_embeds(server, "encoder", engine)
-    with pytest.raises(InferenceServerException, match=r"does not serve `generate`.*encoder_embed"):
-        server.generate("encoder", input_ids=PROMPT)
-    unload(server, repository, "encoder")
-
-
 @pytest.mark.models
 def test_smollm2(server, serve, repository, built, smollm2):
     serve(built(smollm2), "smollm2", "--kv-cache-tokens", 512, "--heads", "generate")

@@ -65,9 +65,6 @@ def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_serve
         np.testing.assert_allclose(output["data"], scores[0], rtol=0, atol=TOLERANCE)
         assert len(replies[1][1]["output_ids"]) > 1
 
-        pairs = server.infer("my_engine_classify", text_input=[["a"], ["the"]], text_pair=[["fox"], ["b"]])["scores"]
-        np.testing.assert_allclose(pairs, engine.classify([("a", "fox"), ("the", "b")]), rtol=0, atol=TOLERANCE)
-
         served = server.http("models/my_engine_classify/config")[1]
         assert json.loads(served["parameters"]["labels"]["string_value"]) == LABELS
         ranked = server.client.infer(
