@@ -41,7 +41,8 @@ def keep_installed(folder: Path) -> None:
 
 def pip_install(target: Path, *requirements: str) -> None:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
-    if subprocess.run([*command, "--target", target, *requirements], stdout=sys.stderr, check=False).returncode:
+    done = subprocess.run([*command, "--target", target, *requirements], stdout=sys.stderr, check=False)
+    if done.returncode:
         raise LlmcError(f"pip could not install {' '.join(requirements)}; its message is above.")
 
 

@@ -1,5 +1,6 @@
 """The `llmc` command: parses and prints, nothing else. Commands import their work only when they run."""
 
+import io
 import os
 import signal
 import sys
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 
 import click
 
-from llmc.base.errors import CheckFailed, LlmcError, LlmcWarning, printable
+from llmc.base.errors import CheckFailed, LlmcError, LlmcWarning
 from llmc.base.version import VERSION
 from llmc.cli.bench import bench
 from llmc.cli.build import build
@@ -60,8 +61,8 @@ def run(arguments: Sequence[str]) -> int:
         except click.exceptions.Exit as stop:
             return stop.exit_code
         except click.ClickException as error:
-            error.message = printable(error.message)
-            error.show()
+            error.show(shown := io.StringIO())
+            note(shown.getvalue().rstrip())
             return 2
         except BrokenPipeError:
             return _BROKEN_PIPE

@@ -24,7 +24,10 @@ def _text_file(path: str) -> str:
 
 
 def _json_file(path: str) -> Any:
-    return parse_json(_text_file(path), path)
+    """A `null` would pass for an option that was not given."""
+    if (value := parse_json(_text_file(path), path)) is None:
+        raise click.BadParameter(f"{path} holds only null.")
+    return value
 
 
 def _bias(text: str) -> tuple[int, float]:

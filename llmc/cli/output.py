@@ -20,7 +20,7 @@ def guard_streams() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
         if sys.stdout.isatty():
             encoding, errors = sys.stdout.encoding, sys.stdout.errors
-            sys.stdout = _Terminal(sys.stdout.detach(), encoding, errors, line_buffering=True)
+            sys.stdout = _Terminal(sys.stdout.buffer, encoding, errors, line_buffering=True)
 
 
 def note(message: str) -> None:

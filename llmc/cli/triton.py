@@ -46,7 +46,7 @@ def triton(
         if not path or adapter_name in folders:
             raise click.BadParameter(f"{adapter!r} is not NAME=FOLDER with a name of its own.", param_hint="--adapter")
         folders[adapter_name] = Path(path).expanduser()
-    chosen = None if heads is None else list(dict.fromkeys(head.strip().lower() for head in heads.split(",")))
+    chosen = None if heads is None else [head.strip().lower() for head in heads.split(",")]
     done = export(folder, out, name, chosen, replace(load, max_waiting=max_waiting), folders)
     note(f"Wrote version {done.version} of {', '.join(done.models)} into {out}.")
     print(instructions(done, out))

@@ -27,7 +27,8 @@ class Workload:
 def measure(runtime: Runtime, work: Workload, text: str | None = None) -> dict[str, Any]:
     """Each prompt is `text`, or else random tokens."""
     manifest, generates = runtime.manifest, "generate" in runtime.manifest.heads
-    tokens = None if text is None else runtime.prompts.read(text, "generate" if generates else "embed").tokens
+    head = "generate" if generates else "embed"
+    tokens = None if text is None else runtime.prompts.read(text, head).tokens
     if tokens:
         work = replace(work, input_tokens=len(tokens))
     length = work.input_tokens + work.output_tokens * generates

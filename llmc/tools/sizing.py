@@ -46,7 +46,12 @@ def _size_cache(manifest: Manifest, graph: ir.Graph, free_bytes: int) -> tuple[i
         return 0, 0
     unbounded = replace(manifest, max_seq_len=1 << 30)  # a load takes no more than its sequences could fill
     groups = size_pools(
-        signature, unbounded, LoadOptions(), tokens=DEFAULT_TOKENS, sequences=DEFAULT_SEQUENCES, free_bytes=room
+        signature,
+        unbounded,
+        LoadOptions(),
+        tokens=DEFAULT_TOKENS,
+        sequences=DEFAULT_SEQUENCES,
+        free_bytes=room,
     )
     enough = manifest.max_seq_len // size + 2
     cache = CacheManager([group._replace(blocks=min(group.blocks, enough)) for group in groups], size)
@@ -62,7 +67,9 @@ def _size_rank(manifest: Manifest, graph: ir.Graph, rank: int) -> dict[str, int]
     for node in graph:
         if isinstance(op := op_of(node), Collective):
             sent += op.sent_bytes(Spec.of(inputs(node)[0]))
-    return sizes | {"cache_bytes_per_token": Signature.of(graph).cache_bytes_per_token, "sent_bytes_per_token": sent}
+    sizes["cache_bytes_per_token"] = Signature.of(graph).cache_bytes_per_token
+    sizes["sent_bytes_per_token"] = sent
+    return sizes
 
 
 def _step_bytes(manifest: Manifest, graph: ir.Graph) -> int:

@@ -10,6 +10,8 @@ from llmc.base.files import parse_json
 from llmc.serving.triton.reply import EngineFailure
 from llmc.weights.recipes import Array
 
+_CODES = {QueueFull: "UNAVAILABLE", EngineFailure: "INTERNAL"}
+
 
 def inputs_of(request: Any) -> dict[str, Array]:
     """Copies, since a request's own memory is shared with the server."""
@@ -37,7 +39,7 @@ def error_response(code: str, message: str) -> Any:
 def explain(error: Exception) -> tuple[str, str]:
     """Triton's name for the kind of error, and the message. An unexpected one is also logged."""
     if isinstance(error, LlmcError):
-        return {QueueFull: "UNAVAILABLE", EngineFailure: "INTERNAL"}.get(type(error), "INVALID_ARG"), str(error)
+        return _CODES.get(type(error), "INVALID_ARG"), str(error)
     log("".join(traceback.format_exception(error)))
     return "INTERNAL", f"{type(error).__name__}: {error}"
 

@@ -34,7 +34,8 @@ def write_config(folder: Path, name: str, role: str, manifest: Manifest, max_wai
         lines.append(f"output {{ {_described(tensor)}{labelled} }}")
     if role == "classify" and manifest.classifier:
         labels = manifest.classifier.labels
-        lines.append(f'parameters {{ key: "labels" value {{ string_value: {_quoted(json.dumps(labels))} }} }}')
+        listed = _quoted(json.dumps(labels))
+        lines.append(f'parameters {{ key: "labels" value {{ string_value: {listed} }} }}')
         # Triton reads a label a line, as a C string.
         one_line = [" ".join(label.replace("\0", " ").splitlines()) + "\n" for label in labels]
         (folder / LABELS_FILE).write_bytes("".join(one_line).encode(errors="replace"))
@@ -47,4 +48,6 @@ def _described(tensor: Tensor) -> str:
 
 def _quoted(text: str) -> str:
     """A string literal. Every byte that could end it, or is not plain ASCII, is written in octal."""
-    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in text.encode()) + '"'
+    plain = set(range(32, 127)) - set(b'"\\')
+    body = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode())
+    return f'"{body}"'

@@ -31,7 +31,11 @@ OPTIONAL_OUTPUTS = (
     Tensor("tool_calls", "STRING", (-1,)),
     Tensor("reasoning", "STRING", (-1,)),
 )
-_PROMPTS = (Tensor("text_input", "STRING"), Tensor("messages", "STRING"), Tensor("input_ids", "INT32", (-1,)))
+_PROMPTS = (
+    Tensor("text_input", "STRING"),
+    Tensor("messages", "STRING"),
+    Tensor("input_ids", "INT32", (-1,)),
+)
 
 
 def model_name(name: str, role: str) -> str:
@@ -42,14 +46,18 @@ def tensors(role: str, manifest: Manifest) -> tuple[list[Tensor], list[Tensor]]:
     """A model's inputs, which are all optional, and its outputs."""
     width = manifest.hidden_size
     if role == "engine":
-        flags = ["stream", "exclude_input_in_output", *(f"return_{output.name}" for output in OPTIONAL_OUTPUTS)]
-        inputs = [*_PROMPTS, Tensor("input_embeds", "FP32", (-1, width)), Tensor("sampling_parameters", "STRING")]
-        inputs.append(Tensor(EMBEDDING_REQUEST, "STRING"))
+        flags = ["stream", "exclude_input_in_output"]
+        flags += [f"return_{output.name}" for output in OPTIONAL_OUTPUTS]
+        inputs = [
+            *_PROMPTS,
+            Tensor("input_embeds", "FP32", (-1, width)),
+            Tensor("sampling_parameters", "STRING"),
+            Tensor(EMBEDDING_REQUEST, "STRING"),
+            *(Tensor(flag, "BOOL") for flag in flags),
+            Tensor(CALL, "STRING"),
+        ]
         outputs = [Tensor("text_output", "STRING", (-1,)), *OPTIONAL_OUTPUTS]
-        return (
-            [*inputs, *(Tensor(flag, "BOOL") for flag in flags), Tensor(CALL, "STRING")],
-            [*outputs, Tensor(REPORT, "STRING"), Tensor(VALUES, "FP32", (-1,))],
-        )
+        return inputs, [*outputs, Tensor(REPORT, "STRING"), Tensor(VALUES, "FP32", (-1,))]
     if role == "adapters":
         return [Tensor("load", "STRING"), Tensor("unload", "STRING")], [Tensor("loaded", "STRING", (-1,))]
     labels = manifest.classifier.labels if manifest.classifier else []

@@ -55,7 +55,8 @@ class Forwarder:
         own_request.is_cancelled()
         del answers
         if answer.has_error():
-            message = f"Version {self._version} of {self._owner}, which holds the engine: {answer.error().message()}"
+            cause = answer.error().message()
+            message = f"Version {self._version} of {self._owner}, which holds the engine: {cause}"
             return [error_response("UNAVAILABLE", message) for _ in requests]
         outputs = {tensor.name(): tensor.as_numpy() for tensor in answer.output_tensors()}
         responses, values = [], outputs.get(VALUES, np.zeros(0))

@@ -17,7 +17,7 @@ from llmc.serving.triton.inputs import json_input, prompt_input, read_parameters
 from llmc.serving.triton.reply import Deliver, Reply, from_engine
 from llmc.weights.recipes import Array
 
-_LONG_TEXT_CHARACTERS = 1 << 16
+_LONG_PROMPT = 1 << 16  # characters or tokens
 
 
 class GenerationReply(Reply):
@@ -42,7 +42,7 @@ class GenerationReply(Reply):
         self._params = params = SamplingParams.read(keywords)
         self.wanted |= _implied_outputs(params)
         # Chat templates and grammars are programs.
-        is_short = name == "input_ids" or (name == "text_input" and len(self._prompt) <= _LONG_TEXT_CHARACTERS)
+        is_short = name in ("text_input", "input_ids") and len(self._prompt) <= _LONG_PROMPT
         self.is_quick = is_short and not (params.constraint or params.tools)
 
         self._unsent: list[list[Completion]] = [[] for _ in range(params.n)]

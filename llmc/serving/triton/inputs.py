@@ -39,7 +39,8 @@ def prompt_input(inputs: Mapping[str, Array], names: tuple[str, ...]) -> str:
     """Which of the inputs `names` holds the prompt."""
     given = [name for name in names if name in inputs]
     if len(given) != 1:
-        raise LlmcError(f"Give exactly one of {', '.join(names)}. The request has {' and '.join(given) or 'none'}.")
+        found = " and ".join(given) or "none"
+        raise LlmcError(f"Give exactly one of {', '.join(names)}. The request has {found}.")
     return given[0]
 
 

@@ -14,7 +14,9 @@ _SCRIPT = Path(__file__).parents[3] / "scripts/tritonserver.py"
 
 def instructions(export: Export, repository: Path) -> str:
     folder = shlex.quote(str(repository.expanduser().resolve()))
-    script = shlex.join([sys.executable, str(_SCRIPT)]) if _SCRIPT.is_file() else "python scripts/tritonserver.py"
+    script = "python scripts/tritonserver.py"
+    if _SCRIPT.is_file():
+        script = shlex.join([sys.executable, str(_SCRIPT)])
     # Triton hands the repository's path to a shell unquoted, which `.` survives.
     lines = [
         "# Start a Triton Server whose Python has llmc:",
@@ -34,6 +36,7 @@ def _first_request(export: Export, head: str) -> str:
     if head == "generate":
         route, body = f"{export.name}/generate", {name: data[0] if has_text else data, "max_tokens": 16}
     else:
-        tensor = {"name": name, "datatype": "BYTES" if has_text else "INT32", "shape": [1, len(data)], "data": data}
+        datatype = "BYTES" if has_text else "INT32"
+        tensor = {"name": name, "datatype": datatype, "shape": [1, len(data)], "data": data}
         route, body = f"{model_name(export.name, head)}/infer", {"inputs": [tensor]}
     return f"curl 127.0.0.1:8000/v2/models/{route} -d {shlex.quote(json.dumps(body))}"

@@ -46,8 +46,9 @@ class Metrics:
         self._families.clear()
 
     def _create(self, metric: Metric, kind: str, **options: Any) -> None:
-        self._families.append(triton.MetricFamily(metric.name, metric.help, getattr(triton.MetricFamily, kind)))
-        self._series[metric] = self._families[-1].Metric(labels=self._labels, **options)
+        family = triton.MetricFamily(metric.name, metric.help, getattr(triton.MetricFamily, kind))
+        self._families.append(family)
+        self._series[metric] = family.Metric(labels=self._labels, **options)
 
     def _run(self) -> None:
         with suppress(LlmcError):  # the engine has closed

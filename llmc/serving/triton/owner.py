@@ -96,5 +96,6 @@ class Owner:
 
     def _check_head(self, head: str) -> None:
         if head not in self._heads:
-            models = [self._name if other == "generate" else model_name(self._name, other) for other in self._heads]
+            roles = ["engine" if other == "generate" else other for other in self._heads]
+            models = [model_name(self._name, role) for role in roles]
             raise LlmcError(f"{self._name} does not serve `{head}`. Its models are: {', '.join(models)}.")

@@ -120,7 +120,8 @@ class EmbeddingReply(Reply):
         super().__init__()
         prompt_input(inputs, (EMBEDDING_REQUEST, "text_input", "messages", "input_ids", "input_embeds"))
         body = known_keywords(json_input(inputs, EMBEDDING_REQUEST), ("input", "pooling_params"))
-        keywords = read_parameters({**parameters, **json_object("pooling_params", body.get("pooling_params", {}))})
+        pooling = json_object("pooling_params", body.get("pooling_params", {}))
+        keywords = read_parameters({**parameters, **pooling})
         match keywords.get("dimensions"):
             case [dimensions]:
                 keywords["dimensions"] = dimensions

@@ -55,7 +55,8 @@ def export(
         name = re.sub(r"[^\w.-]+", "_", engine.resolve().name, flags=re.ASCII).strip("_.-")[:100] or "model"
     check_name("A model's name", name)
     draft = check_draft(engine, manifest, load)
-    heads = list(heads or (head for head in HEADS if head in manifest.heads))
+    offered = [head for head in HEADS if head in manifest.heads]
+    heads = list(dict.fromkeys(heads or offered))
     settings = Settings("engine", heads, replace(load, draft=DRAFT_FOLDER) if draft else load)
     for head in settings.heads:
         manifest.check_head(head)

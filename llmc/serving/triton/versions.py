@@ -1,5 +1,6 @@
 """Whether an engine may follow a model's last version, whose clients and stored vectors it inherits."""
 
+import filecmp
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,10 +10,12 @@ from typing import Any
 
 from llmc.base.errors import LlmcError, some, warn
 from llmc.base.files import read_text
+from llmc.format.embedding import MODULES_FILE, TextRules
 from llmc.format.manifest import Manifest, read_manifest
 from llmc.serving.triton.config import CONFIG_FILE
 from llmc.serving.triton.contract import model_name, tensors
 from llmc.serving.triton.settings import ENGINE_FOLDER, ROLES, read_settings
+from llmc.text.tokenizer import JSON_FILE, SENTENCEPIECE_FILE, WORD_PIECE_FILE
 
 
 def next_version(repository: Path, name: str, roles: Sequence[str], manifest: Manifest) -> int:
@@ -35,20 +38,21 @@ def next_version(repository: Path, name: str, roles: Sequence[str], manifest: Ma
 
 def warn_of_changes(repository: Path, name: str, roles: Sequence[str], manifest: Manifest, version: int) -> None:
     """What the clients of the version before may trip over, though it is no reason to refuse this one."""
-    before = repository / name / str(version - 1)
+    before, now = (repository / name / str(number) for number in (version - 1, version))
     with suppress(LlmcError):  # there is none
-        old = read_manifest(before / ENGINE_FOLDER)
-        if "embed" in read_settings(before).heads and _weights(old) != _weights(manifest):
+        gave_vectors = "embed" in read_settings(before).heads
+        if gave_vectors and not _same_model(before / ENGINE_FOLDER, now / ENGINE_FOLDER):
             warn(
-                f"Version {version} has other weights than version {version - 1}, so the vectors that "
-                f"{model_name(name, 'embed')} gave before do not match its own. Embed stored texts again."
+                f"Version {version} has other weights than version {version - 1}, or another tokenizer file, so its "
+                f"vectors may not match those that {model_name(name, 'embed')} gave before. Embed stored texts again."
             )
     for role in roles:
         config = repository / model_name(name, role) / CONFIG_FILE
-        text = read_text(config)
         inputs, outputs = tensors(role, manifest)
-        if missing := [tensor.name for tensor in (*inputs, *outputs) if f'"{tensor.name}"' not in text]:
-            warn(f"{config} is kept as it was, without {some(missing)}. To have them, export under another --name.")
+        with suppress(LlmcError):  # its owner has replaced it by other means
+            text = read_text(config)
+            if missing := [tensor.name for tensor in (*inputs, *outputs) if f'"{tensor.name}"' not in text]:
+                warn(f"{config} is kept as it was, without {some(missing)}. For those, export under another --name.")
 
 
 def _latest(model: Path, role: str) -> int:
@@ -71,9 +75,18 @@ def _misfit(old: Manifest, new: Manifest, roles: list[str]) -> str | None:
 
 def _vector_rules(manifest: Manifest) -> dict[str, Any]:
     """All but the weights that decides a text's vector."""
-    rules = manifest.text_rules if manifest.text_rules.head == "embed" else type(manifest.text_rules)()
-    return {"pooling": manifest.pooling, "causal": manifest.causal, **asdict(manifest.embedding), **asdict(rules)}
+    rules = manifest.text_rules if manifest.text_rules.head == "embed" else TextRules()
+    pooling = {"pooling": manifest.pooling, "causal": manifest.causal}
+    return pooling | asdict(manifest.embedding) | asdict(rules)
 
 
-def _weights(manifest: Manifest) -> tuple[object, ...]:
-    return manifest.source_tensors, manifest.options.get("lora"), manifest.quantization
+def _same_model(before: Path, now: Path) -> bool:
+    """Whatever the target. A merged adapter shows only in the stored weights."""
+    old, new = read_manifest(before), read_manifest(now)
+    if (old.source_tensors, old.quantization) != (new.source_tensors, new.quantization):
+        return False
+    names = old.files.keys() | new.files.keys()
+    if "lora" not in old.options | new.options:
+        names &= {JSON_FILE, SENTENCEPIECE_FILE, WORD_PIECE_FILE, MODULES_FILE}
+    alike, _, _ = filecmp.cmpfiles(before, now, names, shallow=False)
+    return len(alike) == len(names)

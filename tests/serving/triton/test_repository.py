@@ -19,6 +19,7 @@ from llmc.format.options import LoadOptions
 from llmc.serving.triton.repository import export
 from llmc.serving.triton.settings import read_settings
 from tests.support import commands
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.oracles import TOLERANCE
 from tests.support.server import SCRIPT, has_exited, running_server, tensors, wait_until, write_text_checkpoint
@@ -123,6 +124,12 @@ def test_pooling_may_change_where_no_vectors_were_served(built, tiny, tmp_path):
     for engine in built(tiny("llama")), built(tiny("qwen2"), pooling="mean"):
         done = triton(engine, tmp_path, "--name", "m", "--heads", "generate")
         assert (done.status, "Warning" in done.err) == (0, False)
+
+
+def test_a_merged_adapter_counts_as_other_weights(built, tiny, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", tiny("llama"))
+    engines = built(tiny("llama")), built(tiny("llama"), max_seq_len=99), built(tiny("llama"), lora=adapter)
+    assert ["other weights" in triton(engine, tmp_path / "m").err for engine in engines] == [False, False, True]
 
 
 def test_the_dockerfile_installs_the_tensorrt_that_built_the_engine(built, tiny, tmp_path):
