@@ -16,6 +16,7 @@ from llmc.base.version import VERSION
 from llmc.cli.bench import bench
 from llmc.cli.build import build
 from llmc.cli.doctor import doctor
+from llmc.cli.eval import evaluate
 from llmc.cli.export import export
 from llmc.cli.generate import generate
 from llmc.cli.golden import golden
@@ -26,10 +27,12 @@ from llmc.cli.serve import serve
 from llmc.cli.triton import triton
 
 _INTERRUPTED, _BROKEN_PIPE = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+_RUNNING = generate, embed, classify, rerank
+_CHECKING = golden, evaluate, inspect, bench, doctor
 
 
 @click.group(
-    commands=[build, generate, embed, classify, rerank, golden, serve, triton, inspect, bench, export, doctor],
+    commands=[*_RUNNING, *_CHECKING, build, export, serve, triton],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="llmc")

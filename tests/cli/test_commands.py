@@ -299,7 +299,7 @@ def test_bench_reports_its_figures(engine, tiny, built):
         (["generate", "ENGINE", "--input", "nowhere"], "Cannot read nowhere"),
         (["generate", "ENGINE", "hi", "--json-schema", "nowhere"], "nowhere is missing"),
         (["generate", "ENGINE", "hi", "--chat-template-kwargs", "{"], "--chat-template-kwargs"),
-        (["generate", "ENGINE", "hi", "a\x1b[2J"], r"(a\x1b[2J)"),
+        (["generate", "ENGINE", "hi", "a\x1b]0;b"], r"(a\x1b]0;b)"),
         (["generate", "ENGINE", "hi", "--logit-bias", "fox"], "as in 42=-1.5"),
         (["embed", "ENGINE", "hi", "--per-token", "--dimensions", "3"], "pooled"),
         (["embed", "ENGINE", "hi", "--prompt-name", "absent"], "absent"),
