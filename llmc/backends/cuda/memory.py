@@ -30,7 +30,7 @@ class DeviceMemory:
     def __init__(
         self, gpu: Gpu, resident: Resident, stored: Signature, manifest: Manifest, options: LoadOptions
     ) -> None:
-        """`stored` is the graph's signature as it was built. The cache comes last, and takes what is left."""
+        """`stored` is the signature as it was built. The cache comes last, and takes what is left."""
         signature = Signature.of(resident.graph)
         step_tokens = options.max_batch_tokens or (DEFAULT_TOKENS if gpu.real else 512)
         sequences = options.max_batch_size or (DEFAULT_SEQUENCES if gpu.real else 8)

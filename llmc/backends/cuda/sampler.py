@@ -12,7 +12,7 @@ from torch import Tensor
 from llmc.backends.cuda import cutoff_kernels, sampling_kernels
 from llmc.backends.cuda.gpu import Gpu
 from llmc.backends.cuda.tuning import Tuner, Work
-from llmc.format.batch import EDIT, Batch, StepOutput, TokenMasks
+from llmc.format.batch import Batch, StepOutput, TokenMasks
 from llmc.ops import device
 from llmc.weights.recipes import Array
 
@@ -92,7 +92,7 @@ class Sampler:
         plain = self._gpu.capture(partial(self.launch, logits, inputs))
         spread = partial(self._gpu.capture, partial(self.launch, logits, inputs, spread=True))
         key = "cutoffs", tuple(logits.shape), str(logits.dtype)
-        candidates = {"a program for each row": lambda: plain, "spread": spread}
+        candidates: dict[str, Callable[[], Work]] = {"whole": lambda: plain, "spread": spread}
         spreads = len(logits) <= _MAX_SPREAD_ROWS and tuner.fastest(key, candidates, trials) == "spread"
         draw = Draw(logits, inputs, spreads, plain, spread() if spreads else plain)
         if self._gpu.real:
@@ -113,10 +113,11 @@ class Sampler:
         logprobs = _LogProbabilities(self._gpu, logits, settings["top_logprobs"])
         if masks is not None and len(masks.rows):
             self._mask(logits, masks)
-        filters = (settings["temperature"] > 0) & ((settings["top_k"] > 0) | (settings["top_p"] < 1))
+        cut = (settings["top_k"] > 0) | (settings["top_p"] < 1)
+        filters = bool((cut & (settings["temperature"] > 0)).any())
         if len(batch.edits):
-            self.launch(self._edited(logits, batch.edits), draw.inputs, draw.spread and filters.any())
-        elif filters.any():
+            self.launch(self._edited(logits, batch.edits), draw.inputs, draw.spread and filters)
+        elif filters:
             draw.filtered()
         else:
             draw.plain()
@@ -136,7 +137,7 @@ class Sampler:
 
     def _edited(self, logits: Tensor, edits: Array) -> Tensor:
         """In float32, since a small penalty would be lost in 16 bits."""
-        words = self._gpu.upload(edits.view(np.int32).reshape(-1, len(EDIT)))
+        words = self._gpu.upload(edits.view(np.int32).reshape(len(edits), -1))
         place = words[:, 0], words[:, 1]
         repetition, offset = words[:, 2:].view(torch.float32).unbind(1)
         edited = logits.float()

@@ -6,7 +6,7 @@ import numpy as np
 
 from llmc.backends.cuda.buckets import Shape
 from llmc.backends.executor import Limits
-from llmc.format.batch import CACHE_GROUPS, SAMPLING, Batch, empty_batch
+from llmc.format.batch import SAMPLING, Batch, empty_batch
 from llmc.format.manifest import Manifest
 
 _USUAL_CONTEXT, _SHORT_CONTEXT, _LONG_CONTEXT = 1024, 128, 16384
@@ -27,15 +27,15 @@ def trial_batches(shape: Shape, manifest: Manifest, limits: Limits) -> list[Batc
         lengths = np.minimum(cached + new, manifest.max_seq_len)
         columns = -(-int(lengths.max()) // manifest.block_size)
         places = np.arange(len(new) * columns).reshape(len(new), columns)
-        groups = zip(CACHE_GROUPS, limits.groups, strict=False)
-        tables = {names.table: 1 + places % (group.blocks - 1) for names, group in groups}
+        tables = [1 + places % (group.blocks - 1) for group in limits.groups]
         return replace(
             empty_batch(),
             token_ids=np.zeros(new.sum(), np.int32),
             query_starts=np.append(0, new.cumsum()),
             context_lens=lengths,
             sampling=sampling,
-            **tables,
+            block_table=tables[0],
+            window_block_table=tables[-1],
         )
 
     return [batch(_USUAL_CONTEXT), batch(ragged)]

@@ -71,14 +71,14 @@ class PagedAttention(CachedHeads, Op):
         partial_results = 2 * max(MAX_SPLIT_PROGRAMS, self.kv_heads) * rows * (self.head_dim + 1) * 4
         return int(max(tokens * q.shape[1] * q.dtype.itemsize, partial_results + 8 * tokens))
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, pairs: bool = False) -> None:
+    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Tensor, **how: Any) -> None:
         from llmc.ops.attention.decode import decode
         from llmc.ops.attention.prefill import prefill
 
         q, *_, context_lens, _, _ = inputs
         if len(q) != len(context_lens):
             prefill(self, outputs[0], scratch, *inputs)
-        decode(self, outputs[0], scratch, *inputs, pairs=pairs)
+        decode(self, outputs[0], scratch, *inputs, **how)
 
     def _launch_balanced(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, **how: Any) -> None:
         from llmc.ops.attention.balanced import balanced

@@ -91,19 +91,19 @@ def fused_linear(
     )  # fmt: skip
     group = group_size(op.format, data, scale)
     ending = {"OUTPUTS": width, "GROUP": group, "FUNCTION": op.function, "GATED": bool(op.gated)}
-    run = partial(
-        device.run, **ending, INPUTS=x.shape[1], COLUMNS=columns, FORMAT=op.format, NORM=op.norm,
-        ROWS=tiles.rows, BLOCK=tiles.columns, num_warps=tiles.warps, num_stages=tiles.stages,
+    constants = dict(
+        ending, INPUTS=x.shape[1], COLUMNS=columns, FORMAT=op.format, NORM=op.norm,
+        ROWS=tiles.rows, BLOCK=tiles.columns, num_warps=tiles.warps, num_stages=3,
     )  # fmt: skip
     programs = triton.cdiv(tokens, tiles.tokens) * triton.cdiv(width, tiles.rows)
     if tokens == 1:
-        run(matrix_vector, (programs,), *arguments)
+        device.run(matrix_vector, (programs,), *arguments, **constants)
         return
     partials = None
     if tiles.splits > 1:
         partials = device.carve(scratch, 0, torch.float32, tiles.splits, tokens, len(data))
-    run(
-        matrix_matrix, (programs, tiles.splits), *arguments, partials,
+    device.run(
+        matrix_matrix, (programs, tiles.splits), *arguments, partials, **constants,
         TOKENS=tiles.tokens, SPLITS=tiles.splits, WEIGHTS_FIRST=tiles.weights_first,
     )  # fmt: skip
     if tiles.splits > 1:

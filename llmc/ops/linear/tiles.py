@@ -15,7 +15,6 @@ class Tiles(NamedTuple):
     splits: int = 1  # programs that share the columns
     weights_first: bool = False  # which operand of the tensor cores the matrix is
     warps: int = 4
-    stages: int = 3
 
     def __str__(self) -> str:
         return f"{self.tokens} tokens by {self.rows} rows by {self.columns} columns in {self.splits}"
