@@ -1,4 +1,7 @@
-"""What an architecture is written with. A package registers its `Family` as an `llmc.architectures` entry point."""
+"""What an architecture is written with.
+
+A package registers its `Family` as an `llmc.architectures` entry point.
+"""
 
 from onnx_ir import Value
 

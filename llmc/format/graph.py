@@ -123,7 +123,7 @@ def expose_taps(graph: ir.Graph) -> None:
 
 
 def mark_layouts(graph: ir.Graph, shards: list[int], stages: int) -> None:
-    """Note each tp and the largest pp that the model can be built for, to advise a machine with too few GPUs."""
+    """Note each tp and the largest pp that the model takes, to advise a machine with too few GPUs."""
     graph.metadata_props["layouts"] = json.dumps({"tp": shards, "pp": stages})
 
 

@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 
 from onnx_ir import Value
 
+from llmc.base.errors import LlmcError
 from llmc.format.graph import width
 from llmc.graphs.config import Config
 from llmc.graphs.layers import activation
@@ -52,9 +53,15 @@ def _holds(block: Module, layout: tuple[str, ...]) -> bool:
 
 
 def _unstacked(tensor: Module, count: int, outputs: int, inputs: int) -> list[Matrix]:
-    stored = tensor.tracer.source.tensor(tensor.name, (count, outputs, inputs))
-    weights = [Weight((outputs, inputs), stored.dtype, partial(_rows, stored, index)) for index in range(count)]
-    return [tensor.tracer.adopt(Matrix.of(tensor.name, weight)) for weight in weights]
+    tracer, name, shape = tensor.tracer, tensor.name, (outputs, inputs)
+    if tracer.source.has(f"{name}_scale"):
+        raise LlmcError(
+            f"{name} holds quantised experts in one tensor, and llmc reads those only one by one. "
+            "Use --quantize on the unquantised checkpoint."
+        )
+    stored = tracer.source.tensor(name, (count, *shape))
+    weights = [Weight(shape, stored.dtype, partial(_rows, stored, index)) for index in range(count)]
+    return [tracer.adopt(Matrix.of(name, weight)) for weight in weights]
 
 
 def _rows(stored: Weight, expert: int, start: int, stop: int) -> Array:

@@ -34,5 +34,5 @@ class Family:
     restate: Callable[[Config], Config] | None = None
     # What follows the language head's product.
     logits: Callable[[Value, Config], Value] | None = None
-    # For classifiers that read the first token: from the model, its body and the state to what `scores` reads.
+    # An encoder's classifier: from the model, its body and the state to what `scores` reads.
     pooler: Callable[[Module, Module, Value, Config], Value] | None = None

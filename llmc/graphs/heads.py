@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from onnx_ir import Value
 
-from llmc.format.graph import add_output, batch_input, graph_of
+from llmc.format.graph import add_output, batch_input, graph_of, width
 from llmc.format.manifest import Classifier
 from llmc.graphs.config import Config
 from llmc.graphs.family import Family
 from llmc.graphs.module import Module
-from llmc.ops import PickRows
+from llmc.ops import Activation, PickRows
 
 MAX_LABELS = 1 << 16
 
@@ -25,6 +25,11 @@ def logit_rows(state: Value) -> Value:
     return PickRows()(state, batch_input(graph_of(state), "logit_rows"))
 
 
+def dense_head(module: Module, state: Value, function: Activation, bias: bool = True) -> Value:
+    """The square layer that encoders put before their classifier."""
+    return function(module.linear(hidden_rows(state), width(state), "head", bias))
+
+
 def add_logits(root: Module, state: Value, config: Config, family: Family) -> None:
     head, table = root[family.language_head], root.tracer.table
     if table and config.flag("tie_word_embeddings"):
@@ -36,7 +41,14 @@ def add_logits(root: Module, state: Value, config: Config, family: Family) -> No
     add_output(family.logits(logits, config) if family.logits else logits, "logits")
 
 
-def add_scores(root: Module, body: Module, state: Value, config: Config, family: Family, head: str) -> Classifier:
+def add_scores(
+    root: Module,
+    body: Module,
+    state: Value,
+    config: Config,
+    family: Family,
+    head: str,
+) -> Classifier:
     x, names = hidden_rows(state), config.section("id2label")
     if head == "score":
         count = config.size("num_labels", len(names.values) or 2, most=MAX_LABELS)

@@ -47,7 +47,8 @@ class Heads:
             config.refuse("num_key_value_heads", divisor)
         dim = config.size("head_dim", max(config.hidden // count, 1))
         if dim > 256 or dim % 2:
-            raise LlmcError(f"{config.where} gives heads of size {dim} (`head_dim`); llmc needs an even size to 256.")
+            found = f"{config.where} gives heads of size {dim} (`head_dim`)"
+            raise LlmcError(f"{found}; llmc needs an even size to 256.")
         return Heads(count, kv, dim)
 
     @staticmethod
@@ -89,7 +90,7 @@ def qkv(
     interleaved: bool = False,
     names: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
 ) -> list[Value]:
-    """Separate projections. Rope that pairs neighbouring elements is undone by reordering q's and k's rows."""
+    """Separate projections. Rope that pairs neighbours is undone by reordering q's and k's rows."""
     outputs = []
     for name, size in zip(names, heads.widths, strict=True):
         projection = module[name].projection(size, width(x), "column", bias)

@@ -26,8 +26,9 @@ class Mixture:
         up, down = self.up, self.down
         if up.order is not None or down.order is not None:
             raise LlmcError(
-                f"llmc cannot run {up.name} as {up.format}: experts need quantisation groups of neighbouring "
-                f"inputs (no act-order), and widths that are multiples of 16 (here {up.inputs} and {down.inputs})."
+                f"llmc cannot run {up.name} as {up.format}: experts need quantisation groups of "
+                "neighbouring inputs (no act-order), and widths that are multiples of 16 "
+                f"(here {up.inputs} and {down.inputs})."
             )
         if (up.format, up.data.dtype) != (down.format, down.data.dtype):
             raise LlmcError(f"{up.name} and {down.name} are stored in different formats; llmc needs one.")
@@ -45,7 +46,8 @@ class Mixture:
     def share(self, start: int, stop: int) -> Mixture:
         """Every expert's inner columns from `start` to `stop`."""
         rows = np.arange(self.up.outputs).reshape(-1, self.down.inputs)[:, start:stop]
-        return Mixture(self.up.take_rows(rows.reshape(-1), f"[{start}:{stop}]"), self.down.take_columns(start, stop))
+        up = self.up.take_rows(rows.reshape(-1), f"[{start}:{stop}]")
+        return Mixture(up, self.down.take_columns(start, stop))
 
 
 def stack(name: str, parts: Sequence[Matrix]) -> Matrix:
@@ -53,11 +55,11 @@ def stack(name: str, parts: Sequence[Matrix]) -> Matrix:
     for part in parts:
         if part.order is not None:
             raise LlmcError(
-                f"{part.name} is quantised with act-order, or in groups that are no multiple of 16. llmc runs "
-                "experts with neither: use another quantisation, or --quantize on the unquantised checkpoint."
+                f"{part.name} is quantised with act-order, or in groups that are no multiple of 16. "
+                "llmc runs experts with neither. Use --quantize on the unquantised checkpoint."
             )
         if not part.joins(parts[0]):
-            raise LlmcError(f"{part.name} and {parts[0].name} are stored in different formats; llmc needs one.")
+            raise LlmcError(f"{part.name} and {parts[0].name} differ in format; llmc needs one.")
     joined = join(parts)
     whole = Matrix.of(name, joined.data).origins[0]
     origin = replace(whole, shape=(joined.outputs, joined.inputs), columns=(0, joined.inputs))

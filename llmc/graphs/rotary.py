@@ -76,7 +76,8 @@ def _angles(module: Module, config: Config, rope: Config, head_dim: int, partial
             f"({context}). Shorter prompts change too; build with --max-seq-len {context} to keep them exact."
         )
     elif length > max(context, config.context):
-        warn(f"--max-seq-len {length} is beyond the model's context of {config.context}; answers may degrade there.")
+        beyond = f"--max-seq-len {length} is beyond the model's context of {config.context}"
+        warn(f"{beyond}; answers may degrade there.")
 
     # In float32, as upstream: at long positions its rounding is part of what the model learned.
     periods = np.float32(base) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
@@ -108,7 +109,7 @@ def _longrope(rope: Config, periods: Array, length: int, trained: int, context: 
     """Upstream changes every position's angles when a sequence passes `trained`. An engine keeps one set."""
     if length > trained:
         warn(
-            f"Beyond {trained} tokens longrope takes its long factors, and this engine takes them for all prompts. "
+            f"Beyond {trained} tokens longrope takes its long factors, here for all prompts. "
             f"Shorter prompts change too; build with --max-seq-len {trained} to keep them exact."
         )
     elif length == trained < context:

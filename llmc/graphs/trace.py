@@ -47,12 +47,13 @@ def trace(
     tracer = Tracer(source, dtype, max_seq_len, block_size, keeps_stored_floats, causal)
     root, graph = Module(tracer), tracer.graph
     body = _find_body(root, family)
-    if config.flag("tie_word_embeddings") and root.has(family.language_head) and not body.has(family.embedding):
+    only_head = root.has(family.language_head) and not body.has(family.embedding)
+    if only_head and config.flag("tie_word_embeddings"):
         tracer.table_stored_in = family.language_head
     state = family.body(body, config)
     if len(tracer.taps) != config.layers + 1:
         raise LlmcError(
-            f"{architecture.name} marks {len(tracer.taps)} outputs, and its config has {config.layers} layers. "
+            f"{architecture.name} marks {len(tracer.taps)} outputs for {config.layers} layers. "
             "Its function must call `embed` once, and `output` after each layer."
         )
 

@@ -57,7 +57,8 @@ def _faults(graph: ir.Graph, whole: bool) -> Iterator[str]:
 
 
 def _signature_faults(graph: ir.Graph, signature: Signature) -> Iterator[str]:
-    yield from (f"no step feeds the input {name}" for name in signature.received if name not in signature.taps)
+    strays = [name for name in signature.received if name not in signature.taps]
+    yield from (f"no step feeds the input {name}" for name in strays)
     known = ("hidden", "logits", "scores", *signature.taps)
     yield from (f"no head reads the output {name}" for name in signature.results if name not in known)
     outputs = {value.name: value for value in graph.outputs}

@@ -125,6 +125,10 @@ def test_experts_that_no_kernel_takes_are_refused(tmp_path):
     reordered = quantized.gptq("mixtral", but_routers, desc_act=True).write(tmp_path / "reordered")
     with pytest.raises(llmc.LlmcError, match=r"experts\.0\.w1 is quantised with act-order"):
         llmc.build(reordered, tmp_path / "engine", "cpu")
+    stacked = quantized.fp8("granite-moe", lambda module: "self_attn" in module)
+    stacked.tensors["model.layers.0.block_sparse_moe.input_linear.weight_scale"] = np.ones(4, np.float32)
+    with pytest.raises(llmc.LlmcError, match="quantised experts in one tensor"):
+        llmc.build(stacked.write(tmp_path / "stacked"), tmp_path / "engine", "cpu")
     narrow = write_checkpoint(tmp_path / "narrow", CONFIGS["mixtral"] | {"intermediate_size": 40})
     with pytest.raises(llmc.LlmcError, match="multiples of 16"):
         llmc.build(narrow, tmp_path / "engine", "cpu", quantize="int4")

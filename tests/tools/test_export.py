@@ -1,5 +1,7 @@
 """Exported models in a plain ONNX Runtime session, against transformers and against their engines."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -79,6 +81,20 @@ def test_a_quantised_engine_with_an_adapter_and_slots(tmp_path, tiny):
     adapter = write_adapter(tmp_path / "adapter", tiny("llama"))
     folder = llmc.build(checkpoint, tmp_path / "engine", "cpu", lora=adapter, adapter_slots=1, pooling="first")
     assert_matches_engine(exported(folder, tmp_path / "model.onnx"), folder)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_engines_of_the_first_release(tmp_path, target):
+    stored = Path(__file__).parents[1] / "fixtures/version-1" / target
+    assert set(results(exported(stored, tmp_path / "model.onnx"))) == {"logits", "embedding", "hidden"}
+
+
+@pytest.mark.models
+def test_a_tensorrt_engine_matches_its_checkpoint(tmp_path, tiny, built, monkeypatch):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setenv("LLMC_TENSORRT", "tensorrt-rtx")
+    folder = llmc.build(tiny("bert"), tmp_path / "engine", "tensorrt", "float32", gpu_arch="sm_89")
+    assert_matches_engine(exported(folder, tmp_path / "model.onnx"), built(tiny("bert")))
 
 
 def test_a_16_bit_gpu_engine_with_weights_beside_the_model(tmp_path, tiny, built, monkeypatch):

@@ -28,6 +28,7 @@ from llmc.graphs.models import (
 from llmc.graphs.rotary import exact_context
 
 ENTRY_POINTS = "llmc.architectures"
+_MANUAL = "docs/extending.md"
 FAMILIES = [
     llama.LLAMA,
     decilm.DECILM,
@@ -96,7 +97,7 @@ def find_architecture(config: Config) -> Architecture:
     known = ", ".join(family.name + form for family in FAMILIES + registered for form in family.forms)
     config.refuse(
         "architectures" if config.get("architectures") else "model_type",
-        f"one of {known}. A package can add another through the `{ENTRY_POINTS}` entry point: see docs/extending.md",
+        f"one of {known}. A package can add another as an `{ENTRY_POINTS}` entry point: see {_MANUAL}",
     )
 
 

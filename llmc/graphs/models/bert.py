@@ -8,7 +8,7 @@ from onnx_ir import Value
 from llmc.base.errors import LlmcError
 from llmc.graphs.config import Config
 from llmc.graphs.family import ENCODER_FORMS, Family
-from llmc.graphs.heads import hidden_rows
+from llmc.graphs.heads import dense_head
 from llmc.graphs.layers import Heads, activation, add, attend, qkv
 from llmc.graphs.module import Module
 from llmc.graphs.projection import Projection
@@ -23,9 +23,7 @@ def embeddings(module: Module, config: Config, eps: float, types: int, padding: 
     """
     tracer = module.tracer
     if tracer.max_seq_len > config.context:
-        raise LlmcError(
-            f"This model has learned {config.context} positions, so --max-seq-len cannot be {tracer.max_seq_len}."
-        )
+        raise LlmcError(f"This model has learned {config.context} positions, so --max-seq-len can be no more.")
     x = module["word_embeddings"].embed(config, tap=False)
     rows = config.context if padding is None else padding + 1 + config.context
     positions = module["position_embeddings"].projection(rows, config.hidden, "whole")
@@ -69,18 +67,18 @@ def roberta(model: Module, config: Config) -> Value:
 
 
 def _restate_roberta(config: Config) -> Config:
-    """Positions count from after the padding token's id, and `max_position_embeddings` includes those before."""
+    """Positions count from after the padding token's id, and the config's limit includes those before."""
     skipped = config.size("pad_token_id", least=0) + 1
     rows = config.size("max_position_embeddings", least=skipped + 2)
     return config.with_values(max_position_embeddings=rows - skipped)
 
 
 def _bert_pooler(root: Module, model: Module, state: Value, config: Config) -> Value:
-    return Activation("tanh")(model["pooler.dense"].linear(hidden_rows(state), config.hidden, "head", bias=True))
+    return dense_head(model["pooler.dense"], state, Activation("tanh"))
 
 
 def _roberta_pooler(root: Module, model: Module, state: Value, config: Config) -> Value:
-    return Activation("tanh")(root["classifier.dense"].linear(hidden_rows(state), config.hidden, "head", bias=True))
+    return dense_head(root["classifier.dense"], state, Activation("tanh"))
 
 
 DEFAULTS = {
@@ -121,5 +119,8 @@ XLM_ROBERTA = replace(
     pooler=_roberta_pooler,
 )
 ROBERTA = replace(
-    XLM_ROBERTA, name="Roberta", model_types=("roberta",), defaults={**XLM_ROBERTA.defaults, "vocab_size": 50265}
+    XLM_ROBERTA,
+    name="Roberta",
+    model_types=("roberta",),
+    defaults={**XLM_ROBERTA.defaults, "vocab_size": 50265},
 )

@@ -4,7 +4,7 @@ from onnx_ir import Value
 
 from llmc.graphs.config import MAX_LAYERS, Config
 from llmc.graphs.family import ENCODER_FORMS, Family
-from llmc.graphs.heads import hidden_rows
+from llmc.graphs.heads import dense_head
 from llmc.graphs.layers import Heads, activation, add, attend, qkv
 from llmc.graphs.models import bert
 from llmc.graphs.module import Module
@@ -39,7 +39,7 @@ def _restate(config: Config) -> Config:
 
 
 def _pooler(root: Module, model: Module, state: Value, config: Config) -> Value:
-    return Activation("relu")(root["pre_classifier"].linear(hidden_rows(state), config.hidden, "head", bias=True))
+    return dense_head(root["pre_classifier"], state, Activation("relu"))
 
 
 DEFAULTS = {

@@ -55,7 +55,8 @@ def eagle3(model: Module, config: Config) -> Value:
     x = add(residual, attention["o_proj"].linear(mixed, config.hidden, "row", bias))
     normed = layer["post_attention_layernorm"].rms_norm(x, eps)
     inner = config.size("intermediate_size")
-    x = layer.output(add(x, gated_mlp(layer["mlp"], normed, inner, activation(config), config.flag("mlp_bias"))))
+    fed = gated_mlp(layer["mlp"], normed, inner, activation(config), config.flag("mlp_bias"))
+    x = layer.output(add(x, fed))
     return model["norm"].rms_norm(x, eps) if config.flag("norm_output") else x
 
 
@@ -69,7 +70,8 @@ def _embed(model: Module, config: Config) -> Value:
 def _feature(model: Module, config: Config, eps: float) -> Value:
     tracer, target = model.tracer, config.size("target_hidden_size", config.hidden)
     sizes = (target,) * 3 if config.flag("fc_norm") else (3 * target,)
-    features = graph_input(tracer.graph, "features", tracer.onnx_dtype, ("tokens", sum(sizes) + config.hidden))
+    shape = ("tokens", 3 * target + config.hidden)
+    features = graph_input(tracer.graph, "features", tracer.onnx_dtype, shape)
     *taps, total = Split((*sizes, config.hidden)).node(features).outputs
     if config.flag("fc_norm"):
         taps = [norm.rms_norm(tap, eps) for norm, tap in zip(model["fc_norm"].repeat(3), taps, strict=True)]
@@ -81,7 +83,8 @@ def _feature(model: Module, config: Config, eps: float) -> Value:
 
 
 def _of_both(module: Module, tokens: Value, normed: Value, outputs: int, bias: bool) -> Value:
-    return add(*_side_by_side(module.projection(outputs, 2 * width(tokens), "column", bias), [tokens, normed]))
+    projection = module.projection(outputs, 2 * width(tokens), "column", bias)
+    return add(*_side_by_side(projection, [tokens, normed]))
 
 
 def _side_by_side(projection: Projection, parts: list[Value]) -> list[Value]:
@@ -97,7 +100,8 @@ def _side_by_side(projection: Projection, parts: list[Value]) -> list[Value]:
 
 def add_draft(root: Module, state: Value, config: Config) -> Draft:
     """Add the logits over the head's own vocabulary, and say what it needs of its target."""
-    count, vocabulary = config.size("draft_vocab_size", config.vocabulary, most=MAX_VOCABULARY), config.vocabulary
+    vocabulary = config.vocabulary
+    count = config.size("draft_vocab_size", vocabulary, most=MAX_VOCABULARY)
     x = logit_rows(state)
     if not config.flag("norm_output"):
         x = root["norm"].rms_norm(x, config.number("rms_norm_eps"))
@@ -107,7 +111,7 @@ def add_draft(root: Module, state: Value, config: Config) -> Draft:
     if count != vocabulary or root.has("d2t"):
         ids = ids + root.tracer.source.claim("d2t", (count,)).read().astype(np.int64)
     if ids.min() < 0 or ids.max() >= vocabulary:
-        raise LlmcError(f"The head's d2t points outside the {vocabulary} tokens of `vocab_size` in {config.where}.")
+        raise LlmcError(f"The head's d2t points outside the `vocab_size` of {config.where}.")
     target = config.size("target_hidden_size", config.hidden)
     taps = config.indices(_TAPS) or None
     return Draft(target, vocabulary, None, taps, ids.tolist(), has_table=root.has("embed_tokens"))
@@ -135,5 +139,12 @@ def _restate(outer: Config) -> Config:
 
 _DEFAULTS = {**llama.DEFAULTS, "num_hidden_layers": 1}
 EAGLE3 = Family(
-    "Eagle3", (), eagle3, _DEFAULTS, {"DraftModel": "draft"}, prefixes=("",), unused=("t2d",), restate=_restate
+    "Eagle3",
+    (),
+    eagle3,
+    _DEFAULTS,
+    {"DraftModel": "draft"},
+    prefixes=("",),
+    unused=("t2d",),
+    restate=_restate,
 )

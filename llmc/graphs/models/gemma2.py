@@ -1,6 +1,7 @@
 """Gemma 2: a norm on each side of every sub-block, soft caps, and a window on alternate layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from onnx_ir import Value
 
@@ -26,7 +27,7 @@ def stack(
     heads, eps, bias = Heads.read(config), config.number("rms_norm_eps"), config.flag("attention_bias")
     inner, function = config.size("intermediate_size"), activation(config, "hidden_activation")
     scale = config.number("query_pre_attn_scalar") ** -0.5
-    cap = config.optional_number("attn_logit_softcapping")
+    mix = partial(attend, scale=scale, softcap=config.optional_number("attn_logit_softcapping"))
 
     def norm(module: Module, value: Value, size: int | None = None) -> Value:
         return module.rms_norm(value, eps, size, plus_one=True)
@@ -36,7 +37,7 @@ def stack(
         q, k, v = qkv(attention, norm(layer[norms[0]], x), heads, bias)
         if qk_norm:
             q, k = norm(attention["q_norm"], q, heads.dim), norm(attention["k_norm"], k, heads.dim)
-        mixed = attend(attention, q, k, v, heads, angles, window=window, softcap=cap, scale=scale, causal=causal)
+        mixed = mix(attention, q, k, v, heads, angles, window=window, causal=causal)
         x = add(x, norm(layer[norms[1]], attention["o_proj"].linear(mixed, config.hidden, "row", bias)))
         fed = gated_mlp(layer["mlp"], norm(layer["pre_feedforward_layernorm"], x), inner, function)
         x = layer.output(add(x, norm(layer["post_feedforward_layernorm"], fed)))

@@ -1,4 +1,4 @@
-"""Gemma 3's text model and EmbeddingGemma: Gemma 2 with norms on q and k, and a rope for each kind of layer."""
+"""Gemma 3's text model and EmbeddingGemma: Gemma 2 with q and k norms, and a rope for each kind of layer."""
 
 from onnx_ir import Value
 

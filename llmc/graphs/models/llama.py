@@ -44,7 +44,8 @@ def decoder(
             k = attention["k_norm"].rms_norm(k, eps, heads.dim)
         window = layer_windows[index] if layer_windows else 0
         mixed = attend(attention, q, k, v, heads, angles, window=window, scale=attention_scale)
-        x = add(x, scale(attention["o_proj"].linear(mixed, config.hidden, "row", output_bias), residual_scale))
+        mixed = attention["o_proj"].linear(mixed, config.hidden, "row", output_bias)
+        x = add(x, scale(mixed, residual_scale))
         fed = feed_forward(layer, index, layer["post_attention_layernorm"].rms_norm(x, eps))
         x = layer.output(add(x, scale(fed, residual_scale)))
     return model["norm"].rms_norm(x, eps)
@@ -67,4 +68,5 @@ DEFAULTS = {
     "eos_token_id": 2,
     "default_context": 2048,
 }
-LLAMA = Family("Llama", ("llama",), llama, DEFAULTS, {**DECODER_FORMS, "ForClassification": "eos_classifier"})
+_FORMS = {**DECODER_FORMS, "ForClassification": "eos_classifier"}
+LLAMA = Family("Llama", ("llama",), llama, DEFAULTS, _FORMS)

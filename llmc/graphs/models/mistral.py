@@ -17,7 +17,8 @@ def one_window(config: Config) -> list[int]:
 
 def _decoder(model: Module, config: Config, feed_forward: llama.FeedForward) -> Value:
     interleaved = config.flag("rope_interleaved")  # set for checkpoints in Mistral's own format
-    return llama.decoder(model, config, feed_forward, interleaved=interleaved, layer_windows=one_window(config))
+    sizes = one_window(config)
+    return llama.decoder(model, config, feed_forward, interleaved=interleaved, layer_windows=sizes)
 
 
 def mistral(model: Module, config: Config) -> Value:

@@ -1,10 +1,10 @@
-"""ModernBERT: an encoder with norms first, a gated MLP, and a window and a rope of their own on most layers."""
+"""ModernBERT: norms first, a gated MLP, and a window and a rope of their own on most layers."""
 
 from onnx_ir import Value
 
 from llmc.graphs.config import Config
 from llmc.graphs.family import ENCODER_FORMS, Family
-from llmc.graphs.heads import hidden_rows
+from llmc.graphs.heads import dense_head
 from llmc.graphs.layers import Heads, activation, add, attend, scale, stacked, windows
 from llmc.graphs.module import Module
 from llmc.graphs.rotary import layer_rotary
@@ -42,8 +42,8 @@ def _pooler(root: Module, model: Module, state: Value, config: Config) -> Value:
     if config.choice("classifier_pooling", ("cls", "mean")) == "mean":
         # A query of zeros weighs every token alike.
         state = attend(root["head"], scale(state, 0), state, state, Heads.plain(config), None, causal=False)
-    x = root["head.dense"].linear(hidden_rows(state), config.hidden, "head", config.flag("classifier_bias"))
-    return _norm(root["head.norm"], activation(config, "classifier_activation")(x), config)
+    function, bias = activation(config, "classifier_activation"), config.flag("classifier_bias")
+    return _norm(root["head.norm"], dense_head(root["head.dense"], state, function, bias), config)
 
 
 DEFAULTS = {

@@ -18,12 +18,19 @@ def olmo2(model: Module, config: Config) -> Value:
         attention = layer["self_attn"]
         q, k, v = qkv(attention, x, heads, bias)
         q, k = attention["q_norm"].rms_norm(q, eps), attention["k_norm"].rms_norm(k, eps)
-        mixed = attention["o_proj"].linear(attend(attention, q, k, v, heads, angles), config.hidden, "row", bias)
+        mixed = attend(attention, q, k, v, heads, angles)
+        mixed = attention["o_proj"].linear(mixed, config.hidden, "row", bias)
         x = add(x, layer["post_attention_layernorm"].rms_norm(mixed, eps))
         fed = gated_mlp(layer["mlp"], x, config.size("intermediate_size"), activation(config))
         x = layer.output(add(x, layer["post_feedforward_layernorm"].rms_norm(fed, eps)))
     return model["norm"].rms_norm(x, eps)
 
 
-DEFAULTS = {**llama.DEFAULTS, "vocab_size": 50304, "rms_norm_eps": 1e-5, "pad_token_id": 1, "eos_token_id": 50279}
+DEFAULTS = {
+    **llama.DEFAULTS,
+    "vocab_size": 50304,
+    "rms_norm_eps": 1e-5,
+    "pad_token_id": 1,
+    "eos_token_id": 50279,
+}
 OLMO2 = Family("Olmo2", ("olmo2",), olmo2, DEFAULTS)

@@ -25,8 +25,8 @@ def persimmon(model: Module, config: Config) -> Value:
         mixed = attend(attention, q, k, v, heads, angles)
         x = add(x, attention["dense"].linear(mixed, config.hidden, "row", True))
         normed = layer["post_attention_layernorm"].layer_norm(x, eps)
-        inner = function(mlp["dense_h_to_4h"].linear(normed, config.size("intermediate_size"), "column", True))
-        x = layer.output(add(x, mlp["dense_4h_to_h"].linear(inner, config.hidden, "row", True)))
+        inner = mlp["dense_h_to_4h"].linear(normed, config.size("intermediate_size"), "column", True)
+        x = layer.output(add(x, mlp["dense_4h_to_h"].linear(function(inner), config.hidden, "row", True)))
     return model["final_layernorm"].layer_norm(x, eps)
 
 

@@ -20,7 +20,8 @@ def phi3(model: Module, config: Config) -> Value:
         q, k, v = stacked(attention["qkv_proj"], layer["input_layernorm"].rms_norm(x, eps), heads.widths)
         mixed = attend(attention, q, k, v, heads, angles, window=window)
         x = add(x, attention["o_proj"].linear(mixed, config.hidden, "row"))
-        gate, up = stacked(mlp["gate_up_proj"], layer["post_attention_layernorm"].rms_norm(x, eps), (inner, inner))
+        normed = layer["post_attention_layernorm"].rms_norm(x, eps)
+        gate, up = stacked(mlp["gate_up_proj"], normed, (inner, inner))
         x = layer.output(add(x, mlp["down_proj"].linear(function(gate, up), config.hidden, "row")))
     return model["norm"].rms_norm(x, eps)
 

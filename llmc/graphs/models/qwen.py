@@ -22,7 +22,7 @@ def qwen2(model: Module, config: Config) -> Value:
     return llama.decoder(model, config, llama.mlp(config), qkv_bias=True, layer_windows=_windows(config))
 
 
-def _decoder(model: Module, config: Config, feed_forward: llama.FeedForward, sizes: list[int] | None) -> Value:
+def _decoder(model: Module, config: Config, feed_forward: llama.FeedForward, sizes: list[int]) -> Value:
     bias = config.flag("attention_bias")
     return llama.decoder(
         model, config, feed_forward, qkv_bias=bias, output_bias=bias, qk_norm=True, layer_windows=sizes
@@ -41,9 +41,11 @@ def qwen3_moe(model: Module, config: Config) -> Value:
     def mixture(layer: Module, index: int, x: Value) -> Value:
         if index in dense_layers or (index + 1) % step:
             return llama.mlp(config)(layer, index, x)
-        return experts(layer["mlp"], x, layer["mlp.gate"].linear(x, count, "router"), config, inner, normalize)
+        logits = layer["mlp.gate"].linear(x, count, "router")
+        return experts(layer["mlp"], x, logits, config, inner, normalize)
 
-    return _decoder(model, config, mixture, mistral.one_window(config) if config.flag("use_sliding_window") else None)
+    sizes = mistral.one_window(config) if config.flag("use_sliding_window") else []
+    return _decoder(model, config, mixture, sizes)
 
 
 DEFAULTS = {

@@ -33,8 +33,10 @@ def add_adapter_slots(graph: ir.Graph, adapter: Adapter | None, options: BuildOp
         (rows, outputs), dtype = Spec.of(node.outputs[0])
         site = _site(node, projection, adapter_site_name(len(sites)), options.adapter_rank)
         if projection.role == "scores" and outputs <= _MAX_REPLACED_LABELS:
-            site, head = replace(site, rank=max(site.rank, outputs)), (site.parts[0].module, str(inputs(node)[1].name))
-        slots = [graph_input(graph, name, dtype, (options.adapter_slots, *s)) for name, s in site.shapes().items()]
+            site = replace(site, rank=max(site.rank, outputs))
+            head = site.parts[0].module, str(inputs(node)[1].name)
+        shapes = {name: (options.adapter_slots, *shape) for name, shape in site.shapes().items()}
+        slots = [graph_input(graph, name, dtype, shape) for name, shape in shapes.items()]
         _follow(node, batch_input(graph, _ADAPTERS[rows]), *slots)
         sites.append(site)
     Slots(sites, head).store(graph)
@@ -47,20 +49,22 @@ def _add_unmerged(graph: ir.Graph, adapter: Adapter, modules: set[str]) -> None:
             rank = max(adapter.factors[module].rank for module in changed)
             site = _site(node, projection, f"{node.name}.lora", rank)
             dtype = Spec.of(node.outputs[0]).dtype
-            weights = [constant(graph, name, _weight(site, name, adapter, changed, dtype)) for name in site.shapes()]
-            _follow(node, None, *weights)
+            weights = {name: _weight(site, name, adapter, changed, dtype) for name in site.shapes()}
+            _follow(node, None, *(constant(graph, name, weight) for name, weight in weights.items()))
 
 
 def _weight(site: Site, name: str, adapter: Adapter, modules: set[str], dtype: ir.DataType) -> Weight:
     def rows(start: int, stop: int) -> Array:
-        changes = {module: adapter.factors[module].read(dtype.numpy(), site.embed_scale or 1.0) for module in modules}
+        scale = site.embed_scale or 1.0
+        changes = {module: adapter.factors[module].read(dtype.numpy(), scale) for module in modules}
         return site.arrange(changes)[name][None].astype(dtype.numpy())
 
     return Weight((1, *site.shapes()[name]), dtype.numpy(), rows)
 
 
 def _site(node: ir.Node, projection: Projection, name: str, rank: int) -> Site:
-    op, parts = op_of(node), tuple(replace(part, module=short(part.module)) for part in projection.matrix.origins)
+    op = op_of(node)
+    parts = tuple(replace(part, module=short(part.module)) for part in projection.matrix.origins)
     return Site(name, rank, parts, op.scale if isinstance(op, Embed) else 0.0)
 
 

@@ -16,7 +16,7 @@ from llmc.ops import Attention, Collective, Embed, Experts, PagedAttention, Spec
 from llmc.weights.matrix import BITS, Matrix
 from llmc.weights.recipes import Weight
 
-# A quantisation group may be cut into groups that repeat its scale. Below this size the scales cost too much.
+# A quantisation group may be cut into groups that repeat its scale. Smaller ones cost too much.
 _SMALLEST_GROUP = 32
 _DENSE_ALIGNMENT = 16  # what tensor cores want of a row's length
 
@@ -34,7 +34,8 @@ def obstacle(graph: ir.Graph, count: int) -> str | None:
         edges = _edges(matrix, count, head_size)
         if len(set(edges)) <= count:
             return f"the {matrix.inputs} inputs of {matrix.name} are too few for {count} ranks"
-        if _has_groups(matrix) and any(edge % math.gcd(matrix.group, _SMALLEST_GROUP) for edge in edges[:-1]):
+        unit = math.gcd(matrix.group, _SMALLEST_GROUP) if _has_groups(matrix) else 1
+        if any(edge % unit for edge in edges[:-1]):
             group = f"a quantisation group of {matrix.group}"
             return f"{matrix.name} would be cut at input {edges[1]}, inside {group}"
     return None
@@ -106,7 +107,8 @@ def _columns(value: ir.Value, start: int, stop: int, reader: ir.Node) -> ir.Valu
         if isinstance(op, Attention | PagedAttention) and not (start % op.head_dim or stop % op.head_dim):
             return _heads(node, op, start // op.head_dim, stop // op.head_dim)
         if _is_separable(node, start, stop):
-            return op(*(x if x.is_initializer() else _columns(x, start, stop, node) for x in given), before=node)
+            narrowed = [x if x.is_initializer() else _columns(x, start, stop, node) for x in given]
+            return op(*narrowed, before=node)
     sizes = tuple(size for size in (start, stop - start, width(value) - stop) if size)
     if len(sizes) == 1:
         return value

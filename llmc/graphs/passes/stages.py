@@ -28,7 +28,7 @@ def balance(graph: ir.Graph, count: int) -> list[str]:
 
 
 def divide(sizes: Sequence[int], count: int) -> list[int]:
-    """Where each of `count` runs but the first begins. The largest sum is least, then the next largest, and so on."""
+    """Where each run but the first begins. The largest sum is least, then the next largest, and so on."""
     before = [0, *accumulate(sizes)]
 
     @cache
@@ -46,7 +46,7 @@ def divide(sizes: Sequence[int], count: int) -> list[int]:
 
 
 def cut_stages(graph: ir.Graph, cuts: Sequence[str]) -> Iterator[ir.Graph]:
-    """Each cut's tap is an output of one stage and an input of the next. Without cuts, `graph` is the stage."""
+    """Each cut's tap is an output of one stage and an input of the next. Uncut, `graph` is the stage."""
     for received, sent in zip([None, *cuts], [*cuts, None], strict=True):
         yield _stage(graph.clone(), received, sent) if cuts else graph
 

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 class Experts(Routed, Op):
     """The sum of `weight * down(function(gate(x)) * factor(x))` over a token's `top_k` largest logits.
 
-    Ties go to the lower expert. The weights are the softmax of all logits, or with `normalize` of the chosen ones.
-    `up` and `down` are each a `Matrix` with no `order`, in which one expert's rows follow another's. An expert's
-    rows in `up` are its gate's and then its factor's.
+    Ties go to the lower expert. The weights are the softmax of all logits, or with `normalize` of the
+    chosen ones. `up` and `down` are each a `Matrix` with no `order`, in which one expert's rows follow
+    another's. An expert's rows in `up` are its gate's and then its factor's.
 
     Inputs: x, logits, then the data, the scales and the zero points, each of `up` and then of `down`.
     """

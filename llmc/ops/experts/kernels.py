@@ -1,7 +1,7 @@
 """Experts on the GPU: route, group the choices by expert, two products and a weighted sum.
 
-A choice is one token's use of one expert, numbered `token * top_k + rank`. Every grid depends on the number of tokens
-alone, so a step can be captured. Programs with no choices to serve end before they read a weight.
+A choice is one token's use of one expert, numbered `token * top_k + rank`. Every grid depends on the
+number of tokens alone, so a step can be captured. Programs with no choices to serve read no weight.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def _product(
 
 
 def _tiles(op: Routed, tokens: int, count: int, columns: int, element_bytes: int) -> tuple[int, int, int]:
-    """Choices, matrix rows and matrix columns per tile. A tile holds whole quantisation groups, of up to 128."""
+    """Choices, matrix rows and matrix columns per tile, which holds whole groups of up to 128."""
     if tokens == 1:
         return 1, 64 if device.INTERPRETED else 8, max(128, min(triton.next_power_of_2(columns), 512))
     if element_bytes == 4:
@@ -156,7 +156,7 @@ def _expert_product(
     FUNCTION: tl.constexpr, GATED: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some outputs of one expert, for a tile of its choices. `x` has a row a token if GATED, else a choice."""
+    """Some outputs of one expert, for a tile of its choices. Rows of `x` are tokens if GATED."""
     await_inputs(PDL)
     ROW_TILES: tl.constexpr = (OUTPUTS + ROWS - 1) // ROWS
     tile = tl.program_id(0) // ROW_TILES

@@ -64,7 +64,7 @@ def _route(b: Lowering, op: Routed, logits: Value) -> tuple[Value, Value]:
 
 
 def _queues(b: Lowering, chosen: Value) -> tuple[Value, Value, tuple[Value, Value]]:
-    """The experts in use, the tokens of each padded to the longest queue, and each choice's queue and place in it."""
+    """The experts in use, their padded queues of tokens, and each choice's queue and place in it."""
     used, _, queue, lengths = b.Unique(b.Reshape(chosen, [-1]), outputs=4)
     queue = b.Reshape(queue, b.Shape(chosen))
     matches = b.cast(b.Equal(b.Unsqueeze(chosen, [2]), used), DataType.INT32)

@@ -15,7 +15,7 @@ class Routed:
     round_input: int = 0
 
     def scratch_parts(self, tokens: int, experts: int, inner: int, hidden: int, element_bytes: int) -> list[int]:
-        """Bytes for the choices, their weights, each expert's count and list of them, and the two products."""
+        """Bytes for the choices, their weights, the experts' counts and queues, and the two products."""
         choices = tokens * self.top_k
         sizes = [4 * choices, 4 * choices, 4 * experts, 4 * experts * tokens]
         sizes += [choices * inner * element_bytes, choices * hidden * element_bytes]

@@ -31,7 +31,7 @@ def export(model: str, out: Path, outputs: Sequence[str] = (), **options: str | 
     given = {name: value for name, value in options.items() if value is not None}
     with scratch_folder(out.parent, out) as scratch:
         if not (folder / MANIFEST_FILE).exists() or (folder / "config.json").exists():
-            folder = scratch / "build" / "engine"  # a build locks its parent, and `scratch` is locked already
+            folder = scratch / "build" / "engine"  # a build locks its parent, and `scratch` is locked
             build_engine(model, folder, BuildOptions("cpu", **given))  # type: ignore[arg-type]
         elif given:
             flag = next(iter(given)).replace("_", "-")

@@ -42,7 +42,8 @@ def _modules(b: Opset18, vector: ir.Value, folder: Path, manifest: Manifest) -> 
     tensors = {}
     if MODULES_FILE in manifest.files:
         with np.load(folder / MODULES_FILE) as stored:
-            tensors = {name: constant(b.graph, f"modules.{name}", Weight.of(stored[name])) for name in stored}
+            for name, array in stored.items():
+                tensors[name] = constant(b.graph, f"modules.{name}", Weight.of(array))
     for index, module in enumerate(manifest.embedding.modules):
         weight, bias, bypass = (tensors.get(f"{index}.{part}") for part in ("weight", "bias", "residual"))
         if module.kind == "normalize":
@@ -52,7 +53,8 @@ def _modules(b: Opset18, vector: ir.Value, folder: Path, manifest: Manifest) -> 
         else:
             y = b.Gemm(vector, weight, bias, transB=1)
             y.dtype = FLOAT
-            y = b.Sigmoid(y) if module.activation == "sigmoid" else Activation(module.activation).lower(b, y)[0]
+            function = module.activation
+            y = b.Sigmoid(y) if function == "sigmoid" else Activation(function).lower(b, y)[0]
             if module.residual:
                 y = b.Add(y, vector if bypass is None else b.Gemm(vector, bypass, transB=1))
             vector = y

@@ -15,7 +15,7 @@ class Opset18(Lowering):
 
     def __init__(self) -> None:
         super().__init__(ir.Graph([], [], nodes=[], opset_imports={"": 18}, name="llmc"), "export")
-        self.source = ir.node("Constant", [], name="llmc")  # marks the end; nothing reads it, so it is pruned
+        self.source = ir.node("Constant", [], name="llmc")  # marks the end, until it is pruned
         self.graph.append(self.source)
 
     def number(self, value: Any) -> ir.Value:

@@ -74,7 +74,8 @@ class _Rewriter:
             return [b.Gemm(x, self._dense(op.format, width(x), data, *rest), self._value(bias), transB=1)]
         if isinstance(op, Experts):
             logits, inner = self._value(stored[1]), stored[2].shape[0] // (2 * width(stored[1]))
-            up, down = self._dense(op.format, width(x), *stored[2:8:2]), self._dense(op.format, inner, *stored[3:8:2])
+            up = self._dense(op.format, width(x), *stored[2:8:2])
+            down = self._dense(op.format, inner, *stored[3:8:2])
             return replace(op, format="dense").lower(b, x, logits, up, down)
         if isinstance(op, PickRows) and self._value(stored[1]) is None:  # every row is wanted
             return [x]
@@ -94,8 +95,9 @@ class _Rewriter:
     def _dense(self, format: str, columns: int, data: ir.Value, *rest: ir.Value | None) -> Any:
         """A weight in float32. `rest` holds a quantised matrix's scale, zero points and order."""
         if data not in self.values:
-            scale, zero, order = (part and _weight(part) for part in (*rest, None, None, None)[:3])
-            matrix = Matrix("", columns, _weight(data), (), format, scale, zero, order and order.read())
+            scale, zero, order = (_weight(part) if part else None for part in (*rest, None, None, None)[:3])
+            columns_order = order.read() if order else None
+            matrix = Matrix("", columns, _weight(data), (), format, scale, zero, columns_order)
             widened = constant(self.b.graph, str(data.name), matrix.widened(np.float32).data)
             assert widened is not None
             self.values[data] = widened
@@ -105,4 +107,5 @@ class _Rewriter:
 def _weight(value: ir.Value) -> Weight:
     tensor = value.const_value
     assert tensor is not None
-    return Weight(tensor.shape.numpy(), tensor.dtype.numpy(), lambda start, stop: tensor.numpy()[start:stop])
+    shape = tuple(tensor.shape.numpy())
+    return Weight(shape, tensor.dtype.numpy(), lambda start, stop: tensor.numpy()[start:stop])

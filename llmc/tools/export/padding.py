@@ -85,8 +85,9 @@ class PaddedBatch:
             )
             sizes = [size for size in (half, half, op.head_dim - 2 * half) if size]
             first, second, *rest = b.Split(x, sizes, axis=4, outputs=len(sizes))
-            turned = b.Sub(b.Mul(first, cos), b.Mul(second, sin)), b.Add(b.Mul(second, cos), b.Mul(first, sin))
-            x = b.Concat(*turned, *rest, axis=4)
+            low = b.Sub(b.Mul(first, cos), b.Mul(second, sin))
+            high = b.Add(b.Mul(second, cos), b.Mul(first, sin))
+            x = b.Concat(low, high, *rest, axis=4)
         return b.Transpose(x, perm=[0, 2, 3, 1, 4])
 
     def _bias(self, causal: bool, window: int) -> Any:
