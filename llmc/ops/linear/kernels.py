@@ -107,7 +107,9 @@ def fused_linear(
         TOKENS=tiles.tokens, SPLITS=tiles.splits, WEIGHTS_FIRST=tiles.weights_first,
     )  # fmt: skip
     if tiles.splits > 1:
+        together = 1 if tokens <= FEW_TOKENS else 16
+        grid = triton.cdiv(width, 256), triton.cdiv(tokens, together)
         device.run(
-            sum_splits, (triton.cdiv(width, 512), tokens), out, partials, bias, scale, residual,
-            tokens, residual_stride, op.cap, op.factor, **ending, SPLITS=tiles.splits, BLOCK=512,
+            sum_splits, grid, out, partials, bias, scale, residual, tokens, residual_stride,
+            op.cap, op.factor, **ending, SPLITS=tiles.splits, TOKENS=together, BLOCK=256,
         )  # fmt: skip

@@ -84,13 +84,13 @@ def sum_splits(
     out: tl.tensor, partials: tl.tensor, bias: tl.tensor, scale: tl.tensor, residual: tl.tensor,
     tokens: int, residual_stride: int, cap: float, factor: float,
     OUTPUTS: tl.constexpr, GROUP: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    SPLITS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds in a fixed order, where atomics would make the result depend on timing."""
     await_inputs(PDL)
-    token = tl.program_id(1) + tl.zeros((1, 1), tl.int32)
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]
     output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    y = tl.zeros((1, BLOCK), tl.float32)
+    y = tl.zeros((TOKENS, BLOCK), tl.float32)
     up = y
     for split in tl.static_range(SPLITS):
         place, mask = _partial(partials, split, token, tokens, output, OUTPUTS, GATED)

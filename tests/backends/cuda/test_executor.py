@@ -15,6 +15,7 @@ from llmc.format.batch import REJECTED, SAMPLING, empty_batch
 from llmc.format.manifest import read_manifest
 from llmc.format.options import LoadOptions
 from llmc.ops import device
+from tests.graphs.eagle3.test_eagle3 import build as build_head
 from tests.support import reference
 from tests.support.checkpoints import random_prompts
 from tests.support.oracles import TOLERANCE
@@ -118,3 +119,10 @@ def test_only_the_taps_asked_for_are_kept(tiny, built):
         assert sum(tensor.shape == (16, taps.shape[2]) for tensor in kept.values()) == 2
     states = reference.forward(model, prompt).hidden_states
     assert taps == pytest.approx(np.concatenate([states[1], states[0]]), abs=TOLERANCE)
+
+
+def test_a_draft_heads_steps_have_captured_shapes(tmp_path):
+    with load(build_head(tmp_path, "speculators", "cuda"), max_batch_tokens=16, max_batch_size=2) as executor:
+        for count, expected in [(1, Shape(1, 1, 1, 1, queries=1)), (3, Shape(16, 2, 2, 2))]:
+            batch = batch_of((5, [1] * count, 0))
+            assert executor._steps.find(replace(batch, hidden_rows=batch.logit_rows)).layout.shape == expected
