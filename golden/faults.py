@@ -101,7 +101,11 @@ class Tally:
         self.planted += len(names)
         self.caught += sum(shares[stage] > 1 for stage in stages)
         self.least_share = min(self.least_share, *(shares[stage] for stage in stages))
-        self.misnamed += report.first_bad_stage != next(stage for stage in report.stages if stage in stages)
+        failed = [stage for stage in report.stages if stage in stages and shares[stage] > 1]
+        self.misnamed += bool(failed) and report.first_bad_stage != failed[0]
+        for name in names:
+            if (share := shares[stage_of(name)]) <= 1:
+                click.echo(f"Missed: {name}, at {share:.2f} of the limit", err=True)
 
 
 def execute_on_cpu() -> None:

@@ -29,9 +29,10 @@ TOLERANCES = {
 }
 
 _COARSENESS = {"float32": 0.0, "float16": 1 / 8, "bfloat16": 1.0}  # of each type's steps, against bfloat16's
-_LEAST_BIAS = 0.003
+_LEAST_BIAS = 0.002
+_LEAST_BFLOAT16_BIAS = 0.003
 _ROUNDING_ROOM = 1.5
-_STANDARD_ERRORS = 6
+_CHANCE_ROOM = 13  # in standard errors of the squared bias, whose tail is long. For a layer: half its noise.
 _FLOAT32_TIE = 2e-5
 _EMBEDDING_ERROR = 0.01  # in bfloat16: a few roundings, with nothing before them
 
@@ -79,8 +80,9 @@ class Bar:
     def bias_limit(self, deviation: Deviation, rounding: float) -> float:
         """Room for the bias that rounding gave the reference itself, and for noise that has not averaged out."""
         expected = _ROUNDING_ROOM * rounding * (self.coarseness or 0)
-        chance = deviation.noise * math.sqrt(_STANDARD_ERRORS / math.sqrt(deviation.samples))
-        return self.factor * max(_LEAST_BIAS, math.hypot(expected, chance))
+        chance = deviation.noise * math.sqrt(_CHANCE_ROOM / math.sqrt(deviation.samples))
+        least = max(_LEAST_BIAS, _LEAST_BFLOAT16_BIAS * (self.coarseness or 0))
+        return self.factor * max(least, math.hypot(expected, chance))
 
     def embedding_limit(self) -> float:
         return self.factor * max(_LEAST_BIAS, _EMBEDDING_ERROR * (self.coarseness or 0))

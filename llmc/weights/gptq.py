@@ -30,11 +30,11 @@ class Compensator:
         self._costs = np.empty_like(energy)
         self._costs[self._order] = np.square(upper.diagonal() / upper.diagonal().max())
 
-    def round(self, rows: Array, scale_type: np.dtype, positive_scales: bool) -> tuple[Array, Array]:
+    def round(self, rows: Array, scale_type: np.dtype) -> tuple[Array, Array]:
         """The int4 codes of float32 `rows`, one to a byte, and each group's scale."""
         size = GROUP_SIZES["int4"]
         costs = to_groups(np.broadcast_to(self._costs, rows.shape), size)
-        scales = int4_scales(to_groups(rows, size), positive_scales, costs)
+        scales = int4_scales(to_groups(rows, size), costs)
         scales = cast(scales, scale_type).reshape(len(rows), -1)
         steps = np.ascontiguousarray(scales.T, np.float32)
         inverse_steps = 1 / np.where(steps == 0, np.float32(1), steps)

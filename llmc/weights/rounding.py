@@ -16,7 +16,7 @@ _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)
 _TINY = np.float32(1e-30)
 
 
-def rounded(matrix: Matrix, format: str, positive_scales: bool = False, scale_type: np.dtype | None = None) -> Matrix:
+def rounded(matrix: Matrix, format: str, scale_type: np.dtype | None = None) -> Matrix:
     """FP8 has a float32 scale per row. Integers are symmetric, with one per group, by default of the weights' type."""
     named = replace(matrix, name=f"{matrix.name}:{format}")
     if format == "fp8":
@@ -26,7 +26,7 @@ def rounded(matrix: Matrix, format: str, positive_scales: bool = False, scale_ty
     stored_type = matrix.data.dtype if scale_type is None else scale_type
 
     def round_block(block: Array) -> tuple[Array, Array]:
-        return _round_integers(block, format, stored_type, positive_scales)
+        return _round_integers(block, format, stored_type)
 
     groups = np.arange(matrix.inputs) // GROUP_SIZES[format]
     codes, scale = _recipes(matrix, np.dtype(np.uint8), int(groups[-1]) + 1, stored_type, round_block)
@@ -79,14 +79,14 @@ def _round_fp8(block: Array) -> tuple[Array, Array]:
     return (block / scale).astype(FLOAT8), scale
 
 
-def _round_integers(block: Array, format: str, scale_type: np.dtype, positive: bool) -> tuple[Array, Array]:
+def _round_integers(block: Array, format: str, scale_type: np.dtype) -> tuple[Array, Array]:
     rows, inputs = block.shape
     middle = 1 << (BITS[format] - 1)
     groups = to_groups(block, GROUP_SIZES[format])
     if format == "int8":
         scale = np.maximum(np.abs(groups).max(axis=0), _TINY) / np.float32(middle - 1)
     else:
-        scale = int4_scales(groups, positive)
+        scale = int4_scales(groups)
     scale = cast(scale, scale_type)
     stored = scale.astype(np.float32)
     codes = np.rint(groups / np.where(stored == 0, np.float32(1), stored)).clip(-middle, middle - 1) + middle
@@ -99,7 +99,7 @@ def to_groups(block: Array, size: int) -> Array:
     return np.ascontiguousarray(padded.reshape(-1, size).T)
 
 
-def int4_scales(groups: Array, positive: bool, importance: Array | None = None) -> Array:
+def int4_scales(groups: Array, importance: Array | None = None) -> Array:
     """Rounds each group on a few grids, fits each grid's step, and keeps the one of least error.
 
     Without an `importance`, a weight's error counts in proportion to its size. Plain least squares clips the
@@ -107,8 +107,8 @@ def int4_scales(groups: Array, positive: bool, importance: Array | None = None) 
     """
     low, high = groups.min(axis=0), groups.max(axis=0)
     peak = np.maximum(np.maximum(-low, high), _TINY)
-    if not positive:  # the range has one more step below zero, and a negative scale turns that towards the peak
-        peak = np.where(high > -low, -peak, peak)
+    # The range has one more step below zero, and a negative scale turns that towards the peak.
+    peak = np.where(high > -low, -peak, peak)
     groups = groups / peak
     importance = np.abs(groups) if importance is None else importance
     weighted, codes = importance * groups, np.empty_like(groups)

@@ -9,20 +9,20 @@ from llmc.weights.rounding import rounded
 FLOAT16 = np.dtype(np.float16)
 
 
-def compensated(weights, x, positive=False):
-    codes, scales = Compensator(x.T @ x, len(x)).round(weights, FLOAT16, positive)
-    assert codes.max() < 16 and (not positive or scales.min() >= 0)
+def compensated(weights, x):
+    codes, scales = Compensator(x.T @ x, len(x)).round(weights, FLOAT16)
+    assert codes.max() < 16
     return (codes - 8.0) * scales.astype(np.float64).repeat(32, axis=1)[:, : weights.shape[1]]
 
 
-@pytest.mark.parametrize(("inputs", "positive"), [(320, False), (150, True)])
-def test_products_on_fresh_inputs_err_far_less_than_with_plain_rounding(inputs, positive):
+@pytest.mark.parametrize("inputs", [320, 150])
+def test_products_on_fresh_inputs_err_far_less_than_with_plain_rounding(inputs):
     rng = np.random.default_rng(0)
     mixing = rng.normal(size=(inputs, inputs)) / (1 + np.arange(inputs))[:, None]
     seen, fresh = (rng.normal(size=(2, 4000, inputs)) @ mixing).astype(np.float32)
     weights = rng.normal(size=(48, inputs)).astype(np.float32)
-    plain = rounded(Matrix.of("w", Weight.of(weights)), "int4", positive).widened(np.float32).data.read()
-    ours, theirs = (np.square(fresh @ (w - weights).T).mean() for w in (compensated(weights, seen, positive), plain))
+    plain = rounded(Matrix.of("w", Weight.of(weights)), "int4").widened(np.float32).data.read()
+    ours, theirs = (np.square(fresh @ (w - weights).T).mean() for w in (compensated(weights, seen), plain))
     assert ours < theirs / 4
 
 

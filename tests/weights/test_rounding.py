@@ -46,13 +46,6 @@ def test_the_int4_search_beats_plain_rounding_in_every_group():
     assert (error / plain_error).mean() < 0.9
 
 
-def test_scales_can_be_kept_positive():
-    values = weights()
-    matrix = rounded(Matrix.of("m", Weight.of(values)), "int4", positive_scales=True)
-    assert (matrix.scale.read() > 0).all()
-    assert np.linalg.norm(matrix.widened(np.float32).data.read() - values) < 0.14 * np.linalg.norm(values)
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 @pytest.mark.parametrize(("format", "error"), [("fp8", 0.04), ("int8", 0.01), ("int4", 0.14)])

@@ -46,11 +46,9 @@ class Siblings:
         return sum(matrix.outputs * matrix.inputs for matrix in self.matrices.values())
 
 
-def calibrated(
-    graph: ir.Graph, sets: list[Siblings], passages: list[list[int]], positive_scales: bool
-) -> dict[str, Matrix]:
+def calibrated(graph: ir.Graph, sets: list[Siblings], passages: list[list[int]]) -> dict[str, Matrix]:
     """Each matrix rounded, under its dense name."""
-    walk = _Walk(graph, sets, passages, positive_scales)
+    walk = _Walk(graph, sets, passages)
     *layers, heads = _layers(graph)
     with progress("Calibrating", len(layers) + 1) as advance:
         for index, nodes in enumerate(layers):
@@ -82,9 +80,9 @@ def _layers(graph: ir.Graph) -> list[list[ir.Node]]:
 class _Walk:
     """Holds what flows from one layer to the next: for the passages, and for each trial."""
 
-    def __init__(self, graph: ir.Graph, sets: list[Siblings], passages: list[list[int]], positive: bool) -> None:
+    def __init__(self, graph: ir.Graph, sets: list[Siblings], passages: list[list[int]]) -> None:
         self._interpreter = Interpreter(graph, require("onnxruntime", "ort-cpu", "--calibrate"))
-        self._sets, self._positive = sets, positive
+        self._sets = sets
         self._tokens = sum(map(len, passages))
         self._passages = [self._interpreter.inputs_for(passage) for passage in passages]
         tried = passages[:: -(-len(passages) // _TRIAL_PASSAGES)]
@@ -128,7 +126,7 @@ class _Walk:
         }
 
     def plainly(self, matrix: Matrix, format: str) -> Matrix:
-        return rounded(matrix, format, self._positive, _scale_type(matrix))
+        return rounded(matrix, format, _scale_type(matrix))
 
     def _round_sets(self, nodes: list[ir.Node], weights: Values) -> Iterator[Values]:
         """Rounds the sets among `nodes`. On the way it yields what each passage has computed, to go on from."""
@@ -154,7 +152,7 @@ class _Walk:
         if not np.isfinite(values).all():
             raise LlmcError(f"{matrix.name} holds NaN or infinity, so it cannot be quantised.")
         runs = [values[start:stop] for start, stop in matrix.data.runs()]
-        parts = [compensator.round(run, _scale_type(matrix), self._positive) for run in runs]
+        parts = [compensator.round(run, _scale_type(matrix)) for run in runs]
         codes, scales = (np.concatenate(part) for part in zip(*parts, strict=True))
         packed = self._spill.keep(pack_nibbles(np.pad(codes, ((0, 0), (0, matrix.inputs % 2)))))
         unpacked = packed.map(lambda rows: unpack_nibbles(rows)[:, : matrix.inputs], width=matrix.inputs)

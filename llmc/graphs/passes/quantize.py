@@ -38,12 +38,12 @@ def quantize(graph: ir.Graph, options: BuildOptions, passages: list[list[int]] |
     results: dict[str, Matrix] = {}
     if passages:
         sets = _sibling_sets(linears, experts, covered)
-        results = calibrated(graph, sets, passages, target.positive_scales)
+        results = calibrated(graph, sets, passages)
     elif options.quantize:
         for matrix in covered:
             if matrix.format not in (options.quantize, *BITS):
                 dense = matrix.widened(DTYPES[options.dtype])
-                results[matrix.name] = rounded(dense, options.quantize, target.positive_scales)
+                results[matrix.name] = rounded(dense, options.quantize)
     for matrix in matrices:
         if (result := results.get(matrix.name, matrix)).format != "dense":
             results[matrix.name] = replace(result, round_input=_rounds_input(result, options, target))
