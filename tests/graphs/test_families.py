@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.numpy import load_file
 
@@ -9,6 +10,10 @@ import llmc
 from llmc.format.graph_files import load_graph
 from llmc.format.manifest import read_manifest
 from llmc.format.signature import Signature
+from llmc.graphs.config import Config
+from llmc.graphs.models import find_architecture
+from llmc.graphs.source import ShapesOnly
+from llmc.graphs.trace import trace
 from tests.support import reference
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.families import MIXTURES, NAMES, assert_matches, close, each_family, randomised, saved
@@ -78,6 +83,16 @@ def test_experts_stacked_as_transformers_holds_them(tmp_path, name):
 @pytest.mark.parametrize("name", each_family("granite-moe", "bert"))
 def test_cuda(tmp_path, name):
     check(tmp_path, saved(tmp_path, name), "cuda")
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", NAMES)
+def test_absent_sizes_take_upstreams_defaults(name):
+    values = {key: CONFIGS[name][key] for key in ("architectures", "model_type")}
+    traced = trace(find_architecture(Config(values)), ShapesOnly(), np.dtype(np.float32), 2, 16)
+    with torch.device("meta"):
+        model = getattr(transformers, values["architectures"][0])(transformers.AutoConfig.for_model(**values))
+    assert traced.parameters == model.num_parameters()
 
 
 def test_the_text_half_of_a_multimodal_gemma3(tmp_path):

@@ -83,10 +83,9 @@ def test_a_quantised_engine_with_an_adapter_and_slots(tmp_path, tiny):
     assert_matches_engine(exported(folder, tmp_path / "model.onnx"), folder)
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_engines_of_the_first_release(tmp_path, target):
-    stored = Path(__file__).parents[1] / "fixtures/version-1" / target
-    assert set(results(exported(stored, tmp_path / "model.onnx"))) == {"logits", "embedding", "hidden"}
+def test_an_engine_of_the_first_release(tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures/version-1/cpu"
+    assert_matches_engine(exported(stored, tmp_path / "model.onnx"), stored)
 
 
 @pytest.mark.models
