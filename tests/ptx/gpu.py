@@ -102,8 +102,9 @@ def _launcher(source, metadata):
 
 
 def _install_driver(capability):
-    # The "binary" is the PTX itself, so these kernels need a cache of their own.
+    # The "binary" is the PTX itself, so these kernels need a cache that child processes do not inherit.
     CUDABackend.make_cubin = lambda self, ptx, *_: ptx.encode()
+    triton.knobs.propagate_env = False
     triton.knobs.cache.dir = str(CACHE / "kernels")
     utils = SimpleNamespace(
         load_binary=_load_binary,
