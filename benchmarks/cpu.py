@@ -14,7 +14,6 @@ docs/cpu.md says how to install the peers.
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,11 +24,11 @@ from statistics import mean, median
 
 import numpy as np
 
+from benchmarks import build
 from benchmarks.cpu_systems import PEERS, WIDTHS, Contest
-from benchmarks.models import MODELS, write_random
 from benchmarks.report import Report
 from benchmarks.scaling import measure_host
-from benchmarks.timing import Requests, Serve, Served, interleaved, random_prompts, seconds, served
+from benchmarks.timing import Requests, Serve, Served, random_prompts, seconds, served
 from llmc.backends.cpu.compiler import chosen_set
 from llmc.backends.cpu.library import Calls, load_library, struct
 from llmc.backends.cpu.threads import Threads
@@ -122,14 +121,14 @@ class Benchmark:
     def build(self) -> None:
         with tempfile.TemporaryDirectory(dir=self.given.cache) as name:
             scratch = Path(name)
-            checkpoint = write_random(scratch / "checkpoint", MODELS["Llama-3.2-1B"], "cpu")
-            command = [sys.executable, "-m", "llmc", "build", checkpoint, "--target", "cpu", "-o"]
-            copies = (scratch / f"copy-{number}" for number in range(2 * self.few_runs))
-            works = {
-                "a copy": lambda: shutil.copytree(checkpoint, next(copies)),
-                "llmc": lambda: subprocess.run([*command, next(copies)], check=True, capture_output=True),
+            checkpoint, out = scratch / "checkpoint", scratch / "out"
+            build.write_checkpoint(checkpoint, build.LLAMA_1B)
+            commands = {
+                "a copy": ["cp", "-r", "--reflink=never", checkpoint, out],
+                "llmc": [sys.executable, "-m", "llmc", "build", checkpoint, "--target", "cpu", "-o", out],
             }
-            for system, elapsed in interleaved(works, self.few_runs, warm=True).items():
+            for system, command in commands.items():
+                elapsed = median(build.seconds(command, out) for _ in range(self.given.runs))
                 self.report.add("Building 2.3 GiB of bfloat16", system, elapsed, "s")
 
             contest = self._contest(self.given.model, "16 bits")
@@ -161,16 +160,19 @@ class Benchmark:
                 self._against_the_machine(contest, systems["llmc"])
 
     def _against_the_machine(self, contest: Contest, serve: Serve) -> None:
-        """Bandwidth drifts on a shared machine, so it is measured again beside each run."""
+        """Bandwidth drifts on a shared machine, so it is measured before and after each run."""
         inputs, outputs = self.given.input_tokens, self.given.output_tokens
         manifest = read_manifest(contest.engine)
         cached = (inputs + outputs / 2) * manifest.cache_bytes_per_token
         read = step_weight_bytes(contest.engine, manifest) + cached
+        flops = inputs * token_flops(contest.engine)
         shares, prefills = [], []
         for _ in range(self.given.runs):
+            before = host_bandwidth(self.threads)
             times = served({"llmc": serve}, [(random_prompts(1, inputs)[0], outputs)], 1)["llmc"]
-            shares.append(read * (outputs - 1) / times.decode / host_bandwidth(self.threads))
-            prefills.append(inputs * token_flops(contest.engine) / times.first_token / self.peak)
+            bandwidth = (before + host_bandwidth(self.threads)) / 2
+            shares.append(read * (outputs - 1) / times.decode / bandwidth)
+            prefills.append(flops / times.first_token / self.peak)
         self.report.add(f"{contest}, batch 1, decode", "llmc", 100 * median(shares), "% of read bandwidth")
         self.report.add(f"{contest}, batch 1, prefill", "llmc", 100 * median(prefills), "% of float32 peak")
 

@@ -6,6 +6,7 @@ import pytest
 
 import llmc
 from benchmarks import cpu, gpu
+from llmc.tools import bandwidth
 
 
 def figures(stem):
@@ -15,7 +16,8 @@ def figures(stem):
     return {figure["work"] for figure in found if figure["system"] == "llmc" and figure["value"] is not None}
 
 
-def test_cpu(tmp_path, tiny):
+def test_cpu(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(bandwidth, "_BUFFER_BYTES", 1 << 20)
     sizes = ["--input-tokens", "8", "--long-tokens", "40", "--output-tokens", "3", "--runs", "1"]
     folders = ["--model", str(tiny("llama")), "--cache", str(tmp_path), "--out", str(tmp_path / "cpu")]
     cpu.main(["small", "mixed", "long", "--peers", "", *sizes, *folders])

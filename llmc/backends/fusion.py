@@ -77,7 +77,8 @@ def _activation_after(linear: ir.Node, op: FusedLinear) -> tuple[ir.Node, FusedL
     """The activation's node and the op that includes it, or else what was given."""
     after, operands = sole_consumer(linear.outputs[0]), list(linear.outputs)
     if after is not None and isinstance(op_of(after), Split):
-        after, operands = sole_consumer(after.outputs[0]), list(after.outputs)
+        operands = list(after.outputs)
+        after = sole_consumer(operands[0])
     if after is None or inputs(after) != operands or any(sole_consumer(value) is None for value in operands):
         return linear, op
     if not isinstance(function := op_of(after), Activation):

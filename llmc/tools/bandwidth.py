@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import onnx_ir as ir
@@ -61,20 +62,20 @@ def gpu_bandwidth(index: int) -> float:
             target.copy_(source)
         torch.cuda.synchronize(index)
 
-    return 50 * 2 * _BUFFER_BYTES / _best_seconds(copy)
+    return 50 * 2 * _BUFFER_BYTES / min(_timings(copy))
 
 
 def host_bandwidth(threads: int) -> float:
-    """Of reading alone, which is all that decoding does."""
+    """Of reading alone, as decoding does. It is the median, since a shared host never sustains its best."""
     shares = np.ones((threads, _BUFFER_BYTES // threads), np.uint8)
     with ThreadPoolExecutor(threads) as pool:
-        return shares.nbytes / _best_seconds(lambda: list(pool.map(np.max, shares)))
+        return shares.nbytes / median(_timings(lambda: list(pool.map(np.max, shares))))
 
 
-def _best_seconds(work: Callable[[], object]) -> float:
+def _timings(work: Callable[[], object]) -> list[float]:
     def seconds() -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
 
-    return min(seconds() for _ in range(_REPEATS))
+    return [seconds() for _ in range(_REPEATS)]
