@@ -24,7 +24,6 @@ class Target:
     triton_kernels: bool = False  # it runs llmc's own GPU kernels over one arena, and has FP8 products from sm_89
     keeps_stored_floats: bool = False  # dense weights stay in the checkpoint's 16 bits, whatever the activations are
     rounds_integer_inputs: bool = False  # a product with integer weights is fast only if it rounds its input
-    positive_scales: bool = False  # it cannot take a negative scale
     slow_fp8: bool = False  # it widens FP8 weights at every step
     rewires_at_load: bool = True  # it runs the stored graph, which a load may therefore change
     check_build: Callable[[BuildOptions], None] = lambda options: None  # refuses before any weight is written
@@ -92,7 +91,6 @@ TENSORRT = Target(
     _load_tensorrt,
     on_gpu=True,
     triton_kernels=True,
-    positive_scales=True,
     rewires_at_load=False,
     check_build=_check_tensorrt,
     compile=_compile_tensorrt,

@@ -124,6 +124,11 @@ class CacheManager:
         headroom[:] = map(sum, zip(headroom, self.headroom([sequence]), strict=True))
         return True
 
+    def drop_behind(self, sequence: Sequence, position: int) -> None:
+        """Free the blocks that no token from `position` on can see."""
+        for group, table in zip(self._groups, sequence.tables, strict=True):
+            group.drop_behind(table, position)
+
     def reserve(self, sequence: Sequence, start: int, stop: int) -> int:
         """Make room for its tokens from `start` to `stop`, and return how far that went."""
         size = self.block_size

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Sequence
@@ -18,7 +17,7 @@ from llmc.format.options import LoadOptions
 from llmc.runtime.completion import Completion
 from llmc.runtime.handle import Handle
 from llmc.runtime.requests import GenerateRequest, ReadRequest, Request, rerank_pairs
-from llmc.runtime.runtime import Runtime
+from llmc.runtime.runtime import Runtime, aside
 from llmc.runtime.sampling import SamplingParams
 from llmc.text.prompts import as_list
 from llmc.weights.recipes import Array
@@ -115,12 +114,12 @@ class Engine:
         normalize: bool = True,
     ) -> Array:
         """float32 `[prompts, dimensions]`, as the checkpoint defines its embedding, and L2-normalised."""
-        like = ReadRequest("embed", None, truncate, None, prompt_name, dimensions, normalize)
+        like = ReadRequest("embed", None, bool(truncate), None, prompt_name, dimensions, normalize)
         return self._stack(like, self._run(self._reads(like, as_list(prompts), adapter)))
 
     def classify(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
         """float32 `[prompts, labels]`, raw scores. In a list, a tuple of two strings is a pair."""
-        like = ReadRequest("classify", None, truncate)
+        like = ReadRequest("classify", None, bool(truncate))
         return self._stack(like, self._run(self._reads(like, as_list(prompts), adapter)))
 
     def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False, adapter: Any = None) -> Array:
@@ -130,11 +129,11 @@ class Engine:
 
     def logits(self, prompt: Any, *, truncate: bool = False, adapter: str | None = None) -> Array:
         """float32 `[tokens, vocabulary]`."""
-        return np.asarray(self._run([ReadRequest("logits", prompt, truncate, adapter)])[0])
+        return np.asarray(self._run([ReadRequest("logits", prompt, bool(truncate), adapter)])[0])
 
     def hidden(self, prompt: Any, *, truncate: bool = False, adapter: str | None = None) -> Array:
         """float32 `[tokens, hidden]`, after the final norm."""
-        return np.asarray(self._run([ReadRequest("hidden", prompt, truncate, adapter)])[0])
+        return np.asarray(self._run([ReadRequest("hidden", prompt, bool(truncate), adapter)])[0])
 
     async def agenerate(self, prompts: Any, **params: Any) -> list[Completion]:
         results = await self._arun(lambda: self._generations(prompts, params))
@@ -156,11 +155,11 @@ class Engine:
         dimensions: int | None = None,
         normalize: bool = True,
     ) -> Array:
-        like = ReadRequest("embed", None, truncate, None, prompt_name, dimensions, normalize)
+        like = ReadRequest("embed", None, bool(truncate), None, prompt_name, dimensions, normalize)
         return self._stack(like, await self._arun(lambda: self._reads(like, as_list(prompts), adapter)))
 
     async def aclassify(self, prompts: Any, *, truncate: bool = False, adapter: Any = None) -> Array:
-        like = ReadRequest("classify", None, truncate)
+        like = ReadRequest("classify", None, bool(truncate))
         return self._stack(like, await self._arun(lambda: self._reads(like, as_list(prompts), adapter)))
 
     def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -197,7 +196,7 @@ class Engine:
             return [handle.result() for handle in handles]
 
     async def _arun(self, make_requests: Callable[[], list[Request]]) -> list[Any]:
-        handles = await self._runtime.asubmit_all(await asyncio.to_thread(make_requests))
+        handles = await self._runtime.asubmit_all(await aside(make_requests))
         with _cancelling(handles):
             return [await handle.aresult() for handle in handles]
 

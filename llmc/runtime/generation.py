@@ -1,6 +1,6 @@
 """The jobs behind a GenerateRequest: one for each sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -43,11 +43,18 @@ class SharedBySamples:
                 raise LlmcError(
                     f"`{name}` cannot hold when the answer's form is constrained. Leave it out.", parameter=name
                 )
-        self.edits = LogitEdits(params, self.prompt.tokens, self.ends)
+        self.edits = LogitEdits(params, self.prompt.tokens)
+        self.without_ends = _mask_without(self.ends, self.manifest.vocab_size) if params.min_tokens else None
         if params.min_tokens and len(self.ends) == self.manifest.vocab_size:
             raise LlmcError(
                 "`stop_token_ids` lists every token, so `min_tokens` cannot be met.", parameter="stop_token_ids"
             )
+
+
+def _mask_without(tokens: Collection[int], vocabulary: int) -> Array:
+    allowed = np.ones(vocabulary + -vocabulary % 32, bool)
+    allowed[list(tokens)] = False
+    return np.packbits(allowed, bitorder="little").view(np.int32)
 
 
 class Generation(Job):
@@ -67,7 +74,7 @@ class Generation(Job):
         self._undelivered: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._drafting = False
-        self.has_masks = self._matcher is not None
+        self.has_edits = params.penalises or bool(params.logit_bias)
         self._update_needs()
 
     def edits(self, drafts: tuple[int, ...]) -> list[Array]:
@@ -75,8 +82,10 @@ class Generation(Job):
         return [self._shared.edits.after([*generated, *drafts[:count]]) for count in range(len(drafts) + 1)]
 
     def fill_masks(self, bits: Array, drafts: tuple[int, ...]) -> None:
-        assert self._matcher
-        self._matcher.fill(bits, drafts)
+        if self._matcher:
+            self._matcher.fill(bits, drafts)
+        else:
+            bits[: self._shared.params.min_tokens - self._count] = self._shared.without_ends
 
     def offer(self, drafts: tuple[int, ...] | None) -> None:
         self._drafting, self.drafts = drafts is not None, drafts or ()
@@ -92,7 +101,7 @@ class Generation(Job):
             tokens.append(token)
             if self._take(token, logprobs):
                 return Verdict(tokens, True)
-        if self.has_edits:
+        if self.has_masks:
             self._update_needs()
         return Verdict(tokens, False)
 
@@ -100,9 +109,9 @@ class Generation(Job):
         self._shared.deliver(error)
 
     def _update_needs(self) -> None:
-        self.has_edits = self._shared.edits.apply_after(self._count)
-        depends_on_tokens = self._shared.params.penalises or self._count < self._shared.params.min_tokens
-        self.needs_last_token = depends_on_tokens or self.has_masks or self._drafting
+        params = self._shared.params
+        self.has_masks = self._matcher is not None or self._count < params.min_tokens
+        self.needs_last_token = params.penalises or self.has_masks or self._drafting
 
     def _take(self, token: int, logprobs: Logprobs | None) -> bool:
         """Whether the sample ends with this token."""

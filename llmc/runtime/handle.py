@@ -40,8 +40,8 @@ class Handle:
         self.cancel()
 
     def __iter__(self) -> Iterator[Any]:
-        while (event := self._events.get()) is not _END:
-            yield _unless_error(event)
+        while (event := self._read(self._events.get())) is not _END:
+            yield event
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
@@ -49,13 +49,13 @@ class Handle:
         while True:
             ready.clear()
             try:
-                event = self._events.get_nowait()
+                event = self._read(self._events.get_nowait())
             except Empty:
                 await ready.wait()
                 continue
             if event is _END:
                 return
-            yield _unless_error(event)
+            yield event
 
     def result(self) -> Any:
         """A read's result, or the Completions of a request that does not stream, in the order of their index."""
@@ -89,6 +89,13 @@ class Handle:
         if not self._unfinished and not self._listener:
             self._post(_END)
 
+    def _read(self, event: Any) -> Any:
+        if event is _END or isinstance(event, Exception):
+            self._events.put(event)  # so that reading again ends too
+        if isinstance(event, Exception):
+            raise event
+        return event
+
     def _end(self) -> bool:
         jobs, self.jobs = self.jobs, []
         self._cancel_jobs(jobs)
@@ -103,11 +110,7 @@ class Handle:
             self._wake()
 
 
-def _unless_error(event: Any) -> Any:
-    if isinstance(event, Exception):
-        raise event
-    return event
-
-
 def _whole(events: list[Any]) -> Any:
+    if not events:
+        raise LlmcError("This request's result has been read already.")
     return sorted(events, key=lambda sample: sample.index) if isinstance(events[0], Completion) else events[0]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from llmc.backends.executor import Executor, files_of_rank
 from llmc.backends.loading import open_executor
+from llmc.backends.parallel.launch import stand_by_unless_first
 from llmc.backends.targets import find_target
 from llmc.base.errors import LlmcError
 from llmc.format.folder import read_whole
@@ -44,6 +45,7 @@ def _read(folder: Path, options: LoadOptions) -> OpenFolder:
     if manifest.draft:
         raise LlmcError(f"{folder} is a draft head, which cannot run alone. Give it as the `draft` of its model.")
     verify_files(folder, files_of_rank(manifest, None), options.verify)
+    stand_by_unless_first(folder, manifest)
     with ExitStack() as on_error:
         speculator = None
         if proposer := open_proposer(folder, manifest, options):  # first, since the engine takes the memory left

@@ -1,10 +1,12 @@
-"""An open engine. `submit` is the one way in, for `Engine`, the CLI, both servers and the golden check."""
+"""An open engine. `submit`, whole or in its two halves, is the one way in for every front end."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from llmc.base.errors import errors_about, warn
+from llmc.base.threads import in_thread
 from llmc.format.options import LoadOptions
 from llmc.runtime.adapters import AdapterTable
 from llmc.runtime.handle import Handle, Listener
@@ -15,6 +17,13 @@ from llmc.runtime.opening import open_folder
 from llmc.runtime.requests import Request
 from llmc.runtime.scheduler import Scheduler
 from llmc.runtime.stepper import Stepper
+
+T = TypeVar("T")
+
+
+async def aside(function: Callable[[], T]) -> T:
+    """Keeps a function off the event loop."""
+    return await asyncio.wrap_future(in_thread("llmc-intake", function))
 
 
 class Runtime:
@@ -52,10 +61,10 @@ class Runtime:
 
     async def asubmit(self, request: Request) -> Handle:
         """As `submit`, with the tokenising and the compiling of grammars kept off the event loop."""
-        return self.start([await asyncio.to_thread(self.prepare, request)])[0]
+        return self.start([await aside(lambda: self.prepare(request))])[0]
 
     async def asubmit_all(self, requests: Sequence[Request]) -> list[Handle]:
-        return self.start(await asyncio.to_thread(self._prepare_all, requests))
+        return self.start(await aside(lambda: self._prepare_all(requests)))
 
     def prepare(self, request: Request, listener: Listener | None = None) -> Handle:
         """The first half of `submit`, which does all the checking."""

@@ -44,6 +44,9 @@ class Scheduler(Generic[S]):
         """The next step. Each decode has its token set aside, so that no prompt, however long, stalls a stream."""
         ready, preemptions = self._ready(), self.preemptions
         decoding = [sequence.decodes for sequence in ready]
+        for sequence, decodes in zip(ready, decoding, strict=True):
+            if not decodes:  # its last chunk may hold many blocks that an older sequence would preempt it for
+                self.cache.drop_behind(sequence, sequence.scheduled)
         budget = _Budget(self.limits.tokens - sum(decoding), self.limits.logit_rows - sum(decoding))
         held_back = self._room_for_short_prompt(budget)
         budget.tokens -= held_back
@@ -84,9 +87,14 @@ class Scheduler(Generic[S]):
             can_run_ahead = limits.feeds_back and not sequence.needs_last_token
             return can_run_ahead and sequence.scheduled == len(sequence.tokens) < sequence.max_length - 1
 
-        # Stages of a pipeline stay busy only if the running sequences are spread over several steps.
-        seats = len(self.running) if limits.feeds_back else -(-len(self.running) // limits.depth)
-        return list(islice(filter(is_ready, self.running), min(seats, limits.tokens)))
+        ready = list(filter(is_ready, self.running))
+        # Stages of a pipeline stay busy only if the decodes are spread over several steps.
+        share = len(self.running) if limits.feeds_back else -(-len(self.running) // limits.depth)
+        seats = min(share, limits.tokens)
+        if len(ready) <= seats:
+            return ready
+        unseated = set([sequence for sequence in ready if sequence.decodes][seats:])
+        return [sequence for sequence in ready if sequence not in unseated]
 
     def _room_for_short_prompt(self, budget: _Budget) -> int:
         """The next to wait need not sit out all the chunks of a long prompt, if it is short."""

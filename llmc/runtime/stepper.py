@@ -2,19 +2,21 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
 
 from llmc.backends.executor import Executor
 from llmc.base.errors import LlmcError
+from llmc.base.threads import in_thread
 from llmc.format.batch import StepOutput, TokenMasks
 from llmc.runtime.jobs import Job, Outcome
 from llmc.runtime.scheduler import Scheduler
 from llmc.runtime.sequence import Status, Work
 from llmc.runtime.speculation.speculator import Speculator
 from llmc.runtime.step import Step
+
+MASK_THREAD = "llmc-masks"
 
 
 class Stepper:
@@ -27,7 +29,6 @@ class Stepper:
         self.generated_tokens = 0
         self.fault: str | None = None  # why the last step failed, if the cause lay in the device
         self._mask_words = -(-vocabulary // 32)
-        self._mask_maker = ThreadPoolExecutor(1, "llmc-masks")
         self._in_flight: deque[tuple[Step, Callable[[], StepOutput]]] = deque()
 
     def add(self, job: Job) -> None:
@@ -69,7 +70,6 @@ class Stepper:
     def close(self, error: Exception) -> None:
         for job in [*self.scheduler.running, *self.scheduler.waiting]:
             self.fail(job, error)
-        self._mask_maker.shutdown()
         self._in_flight.clear()
         if self.speculator:
             self.speculator.close()
@@ -88,7 +88,7 @@ class Stepper:
     def _run(self, work: list[Work[Job]]) -> None:
         step = Step(work, self.scheduler.cache.block_size, self._in_flight[-1][0] if self._in_flight else None)
         constrained = [one for one in work if one.sequence.has_masks and one.draws]
-        making = self._mask_maker.submit(self._make_masks, step, constrained) if constrained else None
+        making = in_thread(MASK_THREAD, lambda: self._make_masks(step, constrained)) if constrained else None
         try:
             self.executor.forward(step.batch)
         finally:

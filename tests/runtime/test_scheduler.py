@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -116,6 +117,11 @@ class Guesses(Proposer):
         return {job: tuple(t ^ int(self._random.rand() < self._wrong) for t in run) for job, run in right.items()}
 
 
+class NothingFound(Proposer):
+    def propose(self, counts):
+        return dict.fromkeys(counts, ())
+
+
 class Machine:
     def __init__(self, limits, wrong=None):
         self.backend, self.scheduler = Backend(limits), Scheduler(limits, CacheManager(limits.groups, SIZE))
@@ -222,6 +228,36 @@ def test_a_stream_gets_a_token_at_every_step_beside_an_older_long_prompt():
         machine.advance()
         assert len(stream.tokens) == 2 + count
     assert long.status is Status.RUNNING
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_nor_does_a_long_prompt_starve_a_stream_in_a_pipeline(depth):
+    machine = Machine(Limits((CacheGroup(128),), 16, 8, 64, depth))
+    long = machine.add([1] * 400, 0)
+    machine.advance()
+    stream = machine.add([0, 1], 5)
+    while stream.status is not Status.FINISHED:
+        machine.advance()
+    assert long.status is Status.RUNNING
+
+
+def test_a_long_prompt_shares_a_tight_sliding_pool_without_starting_again():
+    machine = Machine(plain(12, window=8))
+    machine.add([0], 60, "none")
+    machine.advance()
+    machine.add([1] * 200, 1, "none")
+    machine.drain()
+    assert machine.scheduler.preemptions == 0
+
+
+def test_a_draft_that_finds_nothing_lets_a_gpu_run_ahead():
+    machine, ahead = Machine(Limits((CacheGroup(256),), 64, 8, 64, 2, True)), []
+    machine.stepper.speculator = Speculator(NothingFound(), 5, on_gpu=True)
+    machine.backend.fails = lambda batch: ahead.append(batch.feedback is not None)
+    for length in (1, 2, 3):
+        machine.add([1] * length, 100)
+    machine.drain()
+    assert sum(ahead) > 0.8 * len(ahead)
 
 
 def test_a_failed_step_fails_only_the_requests_in_it():

@@ -62,6 +62,7 @@ FEATURES = {
     "penalties": {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "logit_bias": {7: 2.0}},
     "logprobs": {"logprobs": 2, "prompt_logprobs": 1},
     "grammar": {"regex": "[a-m ]{5,30}"},
+    "minimum": {"min_tokens": 9, "stop_token_ids": list(range(0, 200, 2))},
     "adapter": {"adapter": "tuned"},
 }
 
@@ -70,6 +71,7 @@ FEATURES = {
 @given(st.sets(st.sampled_from(sorted(FEATURES))), st.sampled_from([0.0, 0.3, 1.0]), st.integers(0, 99), st.booleans())
 def test_no_draft_changes_an_answer(pair, features, wrong, seed, stops):
     plain, drafted, proposer = pair
+    features -= {"minimum"} if "grammar" in features else set()
     params = {"max_tokens": 16, "seed": seed} | {k: v for name in sorted(features) for k, v in FEATURES[name].items()}
     free = plain.generate(PROMPTS, **params)
     count = params.get("n", 1)
@@ -112,6 +114,7 @@ def test_a_quantised_draft_with_a_pool_too_small_for_all(tiny, built):
     with llmc.load(built(tiny("llama")), draft=built(tiny("llama"), quantize="int8"), kv_cache_tokens=96) as engine:
         assert ids(engine.generate(PROMPTS, **GREEDY)) == [reference.greedy(model, prompt, 24) for prompt in PROMPTS]
         assert engine.stats()["accepted_tokens"] > 0
+        engine._runtime._stepper.speculator._proposer.cache.check_integrity([])
 
 
 @pytest.mark.parametrize("target", ["ort-cpu", pytest.param("cuda", marks=pytest.mark.kernels)])

@@ -70,8 +70,9 @@ def test_a_handle_serves_a_thread_a_task_and_a_listener(runtime, model):
 def test_cancelling_wakes_the_reader_and_frees_the_blocks(runtime):
     handle = runtime.submit(GenerateRequest(PROMPT, LONG))
     handle.cancel()
-    with pytest.raises(llmc.LlmcError, match="cancelled"):
-        handle.result()
+    for _ in range(2):
+        with pytest.raises(llmc.LlmcError, match="cancelled"):
+            handle.result()
     assert runtime.stats()["cache_tokens_used"] == 0
 
 
@@ -194,3 +195,18 @@ def test_telemetry_is_off_and_a_forked_child_exits(tiny, built):
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
     command = [sys.executable, "-c", FORKS, built(tiny("llama"), "ort-cpu")]
     assert subprocess.check_output(command, env=environment, timeout=120).split() == [b"0", b"1"]
+
+
+OUTLIVES = """
+import asyncio, sys, threading, llmc
+def work():
+    threading.main_thread().join()
+    (answer,) = asyncio.run(engine.agenerate([1], min_tokens=2, max_tokens=2))
+    print(len(answer.token_ids), len(engine.embed([1], truncate=None)))
+engine = llmc.load(sys.argv[1])
+threading.Thread(target=work).start()
+"""
+
+
+def test_an_engine_serves_a_thread_that_outlives_the_main_one(tiny, built):
+    assert subprocess.check_output([sys.executable, "-c", OUTLIVES, built(tiny("llama"))]).split() == [b"2", b"1"]

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import NoReturn
 
 import numpy as np
 
 from llmc.backends.executor import CacheGroup, Limits
-from llmc.backends.parallel.launch import Membership, start_worker, torchrun_membership
+from llmc.backends.parallel.launch import Membership, torchrun_membership
 from llmc.backends.parallel.placement import place
 from llmc.format.batch import Batch, StepOutput, TokenMasks
 from llmc.format.manifest import Manifest
@@ -17,21 +16,9 @@ from llmc.weights.recipes import Array
 
 
 def open_ranks(folder: Path, manifest: Manifest, options: LoadOptions) -> "ParallelExecutor":
-    """Under torchrun this returns in rank 0 alone."""
     member = torchrun_membership(manifest)
-    if member and member.rank:
-        _stand_by(folder, member)
     place(folder, manifest, options, member or Membership(0, 0, manifest.ranks, "", 0))  # refuse before any starts
     return ParallelExecutor(folder, manifest, options, member)
-
-
-def _stand_by(folder: Path, member: Membership) -> NoReturn:
-    """Run this process's rank until the engine closes, and skip the rest of the program, which is rank 0's."""
-    worker = start_worker(folder, member)
-    try:
-        raise SystemExit(1 if worker.wait() else 0)
-    finally:
-        worker.kill()
 
 
 class ParallelExecutor:

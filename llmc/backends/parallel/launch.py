@@ -61,3 +61,17 @@ def start_worker(folder: Path, member: Membership) -> subprocess.Popen[bytes]:
     orders = json.dumps({"folder": str(folder.absolute()), "member": asdict(member)})
     command = [find_python(), "-P", "-m", "llmc.backends.parallel.worker", orders]
     return subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
+
+
+def stand_by_unless_first(folder: Path, manifest: Manifest) -> None:
+    """Under torchrun, this returns in rank 0 alone.
+
+    Any other process runs its rank until the engine closes, and skips the rest of the program, which is rank 0's.
+    """
+    member = torchrun_membership(manifest) if manifest.ranks > 1 else None
+    if member and member.rank:
+        worker = start_worker(folder, member)
+        try:
+            raise SystemExit(1 if worker.wait() else 0)
+        finally:
+            worker.kill()

@@ -8,6 +8,7 @@ import numpy as np
 
 from llmc.backends.executor import Executor, files_of_rank
 from llmc.backends.loading import open_executor
+from llmc.backends.targets import find_target
 from llmc.base.errors import LlmcError, brief
 from llmc.format.folder import read_whole
 from llmc.format.graph_files import WEIGHTS_FILE, load_graph
@@ -71,8 +72,10 @@ def _weight_bytes(manifest: Manifest) -> int:
 
 
 def _open_executor(own: Path, draft: Manifest, options: LoadOptions) -> Executor:
+    on_gpu = find_target(draft.target).on_gpu
     smaller = replace(
         options,
+        device=options.device if on_gpu and options.device != "cpu" else None,
         memory_fraction=options.memory_fraction * _MEMORY_SHARE,
         max_batch_size=min(options.max_batch_size or _MAX_SEQUENCES, _MAX_SEQUENCES),
         draft=None,

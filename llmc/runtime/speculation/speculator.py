@@ -15,6 +15,7 @@ from llmc.runtime.speculation.proposer import Proposer
 
 _FREE_TOKENS_ON_CPU, _FREE_TOKENS_ON_GPU = 6, 100
 _BEST_GUESS = 0.8  # the acceptance that is assumed of a draft that has not been tried
+_EMPTY_PROPOSALS, _LOOK_AGAIN_ROUNDS = 4, 24
 _MEMORY = 0.85  # the weight that the past keeps at each step
 
 
@@ -26,6 +27,7 @@ class _Acceptance:
     trials: float = 2.0
     idle: int = 0  # steps without a draft
     backoff: int = 1
+    empty: int = 0  # proposals in a row that held no guess
 
     @property
     def rate(self) -> float:
@@ -41,6 +43,7 @@ class Speculator:
         self.drafted_tokens = self.accepted_tokens = 0
         self._proposer, self._most = proposer, most
         self._free = _FREE_TOKENS_ON_GPU if on_gpu else _FREE_TOKENS_ON_CPU
+        self._runs_ahead, self._rounds = on_gpu, 0
         self._patience = 4 + round(200 * proposer.cost)  # idle steps before a poor draft gets another try
         self._overall = _Acceptance(2 * _BEST_GUESS)  # where a new request starts from
         self._by_job: dict[Job, _Acceptance] = {}
@@ -49,6 +52,7 @@ class Speculator:
         """Offer drafts to the jobs that decode."""
         needed = len(running) / (self._free + len(running)) + self._proposer.cost
         counts = {}
+        self._rounds += 1
         for job in running:
             if not (job.takes_drafts and job.decodes) or job.drafts:
                 continue
@@ -59,6 +63,7 @@ class Speculator:
         try:
             for job, drafts in self._proposer.propose(counts).items():
                 job.offer(drafts)
+                self._by_job[job].empty = 0 if drafts else self._by_job[job].empty + 1
         except Exception as error:  # a draft changes speed alone, so no request need fail with it
             self._give_up(error)
 
@@ -79,8 +84,11 @@ class Speculator:
                 own.count(accepted, drafted)
                 own.backoff = 1 if accepted else min(2 * own.backoff, 8)
                 own.idle = self._patience if accepted else 0
-        if job.takes_drafts:
-            self._proposer.observe(outcome)
+        try:
+            if job.takes_drafts:
+                self._proposer.observe(outcome)
+        except Exception as error:
+            self._give_up(error)
 
     def forget(self, job: Job) -> None:
         self._by_job.pop(job, None)
@@ -94,6 +102,9 @@ class Speculator:
             return 0
         if (own := self._by_job.get(job)) is None:
             own = self._by_job[job] = _Acceptance(2 * min(self._overall.rate, _BEST_GUESS))
+        # Looking for a guess keeps a GPU from running ahead, so those that find none all look again at one time.
+        if self._runs_ahead and own.empty >= _EMPTY_PROPOSALS and self._rounds % _LOOK_AGAIN_ROUNDS > 1:
+            return 0
         count = 0
         while count < self._most and own.rate ** (count + 1) > needed:
             count += 1
