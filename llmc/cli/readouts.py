@@ -19,7 +19,7 @@ from llmc.cli.options import (
 from llmc.cli.output import one_line
 from llmc.cli.prompts import Prompts, print_record
 from llmc.format.options import LoadOptions
-from llmc.format.prompt_files import Line
+from llmc.format.prompt_files import CHAT_KEYS, Line
 
 if TYPE_CHECKING:
     from llmc.format.manifest import Classifier
@@ -33,7 +33,13 @@ def _requests(head: str, adapter: Path | None, keywords: dict[str, Any]) -> Call
 
     shared = {name: value for name, value in keywords.items() if value is not None}
     shared["adapter"] = adapter_name(adapter)
-    return lambda line: ReadRequest.read(head, line.prompt, shared | line.params)
+
+    def request_of(line: Line) -> ReadRequest:
+        # Data sets write `"tools": []` beside every chat.
+        own = {name: value for name, value in line.params.items() if value or name not in CHAT_KEYS}
+        return ReadRequest.read(head, line.prompt, shared | own)
+
+    return request_of
 
 
 @click.command()

@@ -17,6 +17,9 @@ _TASKS = {
     "sequence-classification": ("classify", "logits"),
 }
 _MODEL_ARGUMENTS = ("model_args", "model_kwargs", "config_args", "config_kwargs")
+_INERT_MODEL_ARGUMENTS = (
+    "trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer", "use_safetensors",
+)  # fmt: skip
 _TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
 _TRANSFORMER_KEYS = (
     "max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name",
@@ -62,7 +65,7 @@ def _read_prompts(model: JsonConfig) -> tuple[dict[str, str], str | None]:
 def _refuse_other_options(config: JsonConfig) -> None:
     config.allow_only(*_TRANSFORMER_KEYS, *_MODEL_ARGUMENTS, *_TOKENIZER_ARGUMENTS)
     for key in _MODEL_ARGUMENTS:
-        config.section(key).allow_only("trust_remote_code", "dtype", "torch_dtype", "attn_implementation")
+        config.section(key).allow_only(*_INERT_MODEL_ARGUMENTS)
     for key in _TOKENIZER_ARGUMENTS:
         config.section(key).allow_only("trust_remote_code", "padding_side", "model_max_length")
     processing = config.section("processing_kwargs")

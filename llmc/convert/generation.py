@@ -39,7 +39,9 @@ def read_eos_ids(followed: Followed, config: JsonConfig) -> list[int]:
 
 def read_sampling_defaults(followed: Followed) -> dict[str, Any]:
     """As keywords of `generate`. They are only defaults, so one that cannot be followed is named in a warning."""
-    files = [folder / GENERATION_FILE for folder in followed.folders if (folder / GENERATION_FILE).exists()]
+    places = [folder / GENERATION_FILE for folder in followed.folders]
+    places.append(followed.checkpoint / "config.json")  # older checkpoints keep them there
+    files = [file for file in places if file.exists()]
     if not files:
         return {}
     generation, defaults = JsonConfig.read(files[0]), {}

@@ -61,7 +61,8 @@ def export_tokenizer(source: Path, out: Path, config_folder: Path | None = None)
         named_templates=named,
         response_template=config.response_template,
         token_types=config.token_types,
-        truncates_start=config.truncates_start,
+        truncates_start=config.truncation_side == "left",
+        spells_special=config.spells_special,
     )
     is_sentencepiece = path.name.startswith(SENTENCEPIECE_FILE)
     settings = (_with_sentencepiece if is_sentencepiece else _with_pipeline)(settings, path, config)
@@ -103,15 +104,19 @@ def _no_text(source: Path, warns: bool) -> str:
 
 def _with_pipeline(settings: TokenizerSettings, path: Path, config: TokenizerConfig) -> TokenizerSettings:
     """As in transformers 5, the file's post-processor adds BOS and EOS, whatever `add_bos_token` says."""
-    own = {}
+    own, side = {}, config.truncation_side
     if path.name == JSON_FILE:
         model = read_tokenizer_json(path)
         with library_errors(f"The added tokens of {path} cannot be read"):
             own = model.get_added_tokens_decoder()
+        side = side or (model.truncation or {}).get("direction")
     stored = {token.content: _fields(token) for token in own.values()}
     wanted = [_fields(token) for _, token in config.tokens_over(own)]
+    usual = {role: name for role, name in config.usual.items() if name in stored}
     return replace(
         settings,
+        special_tokens=usual | settings.special_tokens,
+        truncates_start=side == "left",
         word_pieces=path.name == WORD_PIECE_FILE,
         added_tokens=[token for token in wanted if token != stored.get(token["content"])],
         pipeline=config.pipeline,

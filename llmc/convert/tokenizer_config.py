@@ -18,10 +18,18 @@ _CLASS_TOKENS = {
     "roberta": _ROBERTA_TOKENS | {"mask_token": "<mask>"},
     "xlm-roberta": _ROBERTA_TOKENS | {"mask_token": "<mask>"},
 }
+# What other classes take for a role that the settings leave out.
+_USUAL_TOKENS = {
+    "LlamaTokenizer": _LLAMA_TOKENS,
+    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "Qwen2Tokenizer": dict.fromkeys(("pad_token", "eos_token", "unk_token"), "<|endoftext|>"),
+}
 # Classes of transformers that put their own steps over the file's, and the pipeline that does the same.
 _PIPELINES = {
     "LlamaTokenizer": "llama",
     "GPT2Tokenizer": "gpt2",
+    "Qwen2Tokenizer": "qwen2",
     "BertTokenizer": "bert",
     "DistilBertTokenizer": "bert",
     "RobertaTokenizer": "roberta",
@@ -32,6 +40,8 @@ _DEFAULT_CLASSES = {
     "distilbert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text", "t5gemma"), "GemmaTokenizer"),
 }
 # transformers loads these model types with a class of its own choice, whatever `tokenizer_class` says.
 _OWN_CLASS_MODEL_TYPES = (
@@ -43,6 +53,7 @@ _OWN_CLASS_MODEL_TYPES = (
 @dataclass(frozen=True)
 class TokenizerConfig:
     named: dict[str, AddedToken]  # by role: bos_token, eos_token and so on
+    usual: dict[str, str]  # the class's own for the other roles
     unnamed: list[AddedToken]  # special tokens with neither a role nor an id
     added: dict[int, AddedToken]
     chat_templates: dict[str, str]
@@ -53,7 +64,8 @@ class TokenizerConfig:
     add_bos: bool
     add_eos: bool
     token_types: bool
-    truncates_start: bool
+    truncation_side: str | None
+    spells_special: bool
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -77,10 +89,11 @@ def read_tokenizer_config(source: Path, model_folder: Path | None = None) -> Tok
     model = _optional_json((model_folder or source) / "config.json")
     model_type = str(model.get("model_type"))
     stated = config.get("tokenizer_class") or model.get("tokenizer_class")
-    class_name = str(stated or _DEFAULT_CLASSES.get(model_type)).removesuffix("Fast")
-    pipeline = None if model_type in _OWN_CLASS_MODEL_TYPES else _PIPELINES.get(class_name)
+    counts = stated and model_type not in _OWN_CLASS_MODEL_TYPES
+    class_name = str(stated if counts else _DEFAULT_CLASSES.get(model_type)).removesuffix("Fast")
+    pipeline = _PIPELINES.get(class_name)
     # Mistral's own format has no settings, and InternLM's class is checkpoint code. Both start with BOS.
-    add_bos = config.get("add_bos_token", not config or class_name.startswith("InternLM"))
+    add_bos = config.get("add_bos_token", not config or str(stated).startswith("InternLM"))
     if "added_tokens_decoder" not in config:  # it replaced the two older files
         config |= _optional_json(source / "special_tokens_map.json")
     if pipeline == "llama" and not (source / "tokenizer.json").exists():
@@ -99,6 +112,7 @@ def read_tokenizer_config(source: Path, model_folder: Path | None = None) -> Tok
     unnamed = [_token(value) for value in listed]
     return TokenizerConfig(
         named=named,
+        usual={role: name for role, name in _USUAL_TOKENS.get(class_name, {}).items() if role not in config},
         unnamed=unnamed,
         added=_added_tokens(source, config, {token.content for token in (*named.values(), *unnamed)}),
         chat_templates=_chat_templates(source, config),
@@ -109,7 +123,8 @@ def read_tokenizer_config(source: Path, model_folder: Path | None = None) -> Tok
         add_bos=bool(add_bos),
         add_eos=bool(config.get("add_eos_token")),
         token_types="token_type_ids" in inputs if inputs else class_name == "BertTokenizer",
-        truncates_start=config.get("truncation_side") == "left",
+        truncation_side=config.get("truncation_side"),
+        spells_special=bool(config.get("split_special_tokens")),
     )
 
 
@@ -120,7 +135,7 @@ def _pipeline_options(
         return {}
     if pipeline == "llama":
         return {"prefix_space": prefix_space}
-    if pipeline == "gpt2":
+    if pipeline in ("gpt2", "qwen2"):
         return {"prefix_space": bool(config.get("add_prefix_space"))}
     roles = ("bos_token", "eos_token") if pipeline == "xlm-roberta" else ("cls_token", "sep_token")
     if not named.keys() >= set(roles):

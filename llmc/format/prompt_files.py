@@ -27,7 +27,12 @@ _PROMPT_KEYS = {
     "messages": (_CHAT,),
 }
 # Data sets keep these beside a chat. Other keywords go in `params`, since a column such as `choices` is only data.
-_CHAT_KEYS = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_message")
+CHAT_KEYS = ("tools", "tool_choice", "chat_template_kwargs", "continue_final_message")
+# Columns that were more likely meant as keywords.
+_KEYWORDS = {
+    *CHAT_KEYS, "prompt_name", "dimensions", "normalize", "truncate", "adapter", "max_tokens", "min_tokens",
+    "temperature", "top_p", "top_k", "stop", "stop_token_ids", "json_schema",
+}  # fmt: skip
 _RECORD_START = re.compile(rf'\[?\s*\{{\s*"({"|".join(_PROMPT_KEYS)}|id|role)"\s*:', re.IGNORECASE)
 # The first line of an indented document, or of an array that has an item a line.
 _DOCUMENT_START = re.compile(r'[\[{\s]+|\{\s*"[^"]*"\s*:\s*[\[{]|\[\s*\{.*\},')
@@ -166,7 +171,10 @@ def _params_of(record: dict[str, Any], is_chat: bool) -> dict[str, Any]:
     params = record.get("params", {})
     if not isinstance(params, dict):
         raise LlmcError(f'"params" must be an object of keywords, not {brief(params)}.')
-    return {key: record[key] for key in _CHAT_KEYS if is_chat and key in record} | params
+    params = {key: record[key] for key in CHAT_KEYS if is_chat and key in record} | params
+    for key in sorted(record.keys() & _KEYWORDS - params.keys()):  # Python shows each warning once
+        warn(f'A record\'s "{key}" is ignored as data. For it to count, write "params": {{"{key}": ...}}.')
+    return params
 
 
 def _checked(value: Any, what: str, kinds: tuple[str, ...]) -> Any:

@@ -61,8 +61,11 @@ class AdapterConfig(JsonConfig):
             )
         self.trainers_keys = [key for key in self.values if self.get(key) and key not in _READ | _INERT]
         for key in self.trainers_keys:
-            if key in _UNSUPPORTED or not self._is_trainers(key):
-                self.refuse(key, "it to be off, since it implements no such option. Merge the adapter with PEFT")
+            expectation = "it to be off, since it implements no such option. Merge the adapter with PEFT"
+            if key in _UNSUPPORTED:
+                self.refuse(key, expectation)
+            if not self._is_trainers(key):
+                self.refuse(key, f"{expectation}, or remove the key if it is only a trainer's note")
         self.classifies = self.get("task_type") == "SEQ_CLS"
         self.keeps_tied = self.flag("ensure_weight_tying")
 

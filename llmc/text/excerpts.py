@@ -10,7 +10,7 @@ _FAR_END = 256  # characters that stay of the end that is cut, for the special t
 
 def character_limit(tokens: int) -> int:
     """No text is read past this, however few tokens it makes."""
-    return max(256 * tokens, 1 << 18)
+    return max(16 * tokens, min(256 * tokens, 1 << 21), 1 << 18)
 
 
 def excerpt(tokenizer: Tokenizer, text: str, tokens: int, keep_end: bool) -> str:

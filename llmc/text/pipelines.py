@@ -3,7 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _llama(model: Tokenizer, prefix_space: str) -> None:
@@ -19,6 +24,15 @@ def _llama(model: Tokenizer, prefix_space: str) -> None:
 def _gpt2(model: Tokenizer, prefix_space: bool) -> None:
     model.normalizer = None
     model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+
+
+def _qwen2(model: Tokenizer, prefix_space: bool) -> None:
+    if "ByteLevel" not in repr(model.decoder):  # these steps would drop the spaces of any other vocabulary
+        return
+    model.normalizer = normalizers.NFC()
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
+    model.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])
 
 
 def _bert(
@@ -57,6 +71,7 @@ def _with_id(model: Tokenizer, token: str) -> tuple[str, Any]:
 PIPELINES: dict[str, Callable[..., None]] = {
     "llama": _llama,
     "gpt2": _gpt2,
+    "qwen2": _qwen2,
     "bert": _bert,
     "roberta": _roberta,
     "xlm-roberta": _xlm_roberta,

@@ -44,6 +44,7 @@ class _Reading:
     options: TextOptions
     rules: TextRules
     instruction: str
+    needs_text: bool  # the caller asked for that instruction by name
     unpooled: int
 
 
@@ -61,6 +62,8 @@ def as_list(prompts: Any) -> list[Any]:
         prompts = [*map(tuple, prompts.tolist())] if prompts.ndim == 2 else prompts.tolist()
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
+    if hasattr(prompts, "columns"):  # it would give the columns' names
+        raise LlmcError("The prompts are a table. Give one of its columns, or a list of tuples for pairs.")
     if hasattr(prompts, "ndim") and getattr(prompts.dtype, "kind", "") not in tuple("OUT"):  # numbers
         is_float = "float" in str(prompts.dtype)
         return list(prompts) if prompts.ndim > 1 + is_float else [prompts]
@@ -143,7 +146,8 @@ class PromptReader:
             unpooled = instruction_length(self.tokenizer, rules, instruction)
         if rules.chat_options:
             options = TextOptions(chat_template_kwargs=rules.chat_options)
-        return _Reading(head, truncate, new_tokens, options, rules, instruction, unpooled)
+        needs_text = bool(prompt_name and instruction)
+        return _Reading(head, truncate, new_tokens, options, rules, instruction, needs_text, unpooled)
 
     def _prepare(self, given: Any, reading: _Reading) -> _Text | Prompt:
         if isinstance(given, np.ndarray) and given.dtype.kind in "OUT":
@@ -154,7 +158,10 @@ class PromptReader:
             for name in ("tools", "chat_template_kwargs", "continue_final_message"):
                 if getattr(reading.options, name):
                     raise refusal(name, "needs a chat, but the prompt is not a list of messages.")
-        if not (is_chat or isinstance(given, str) or (is_pair and reading.head != "generate")):
+        is_text = isinstance(given, str) or (is_pair and reading.head != "generate")
+        if reading.needs_text and not (is_text or (is_chat and reading.rules.chat_format)):
+            raise refusal("prompt_name", "puts its prompt before a text, and this is none. Give the text.")
+        if not (is_chat or is_text):
             return Prompt(*read_array(given, self.manifest.hidden_size))
         tokenizer, rules, context = self.need_tokenizer("text"), reading.rules, self.manifest.max_seq_len
         limit = min(context, rules.max_tokens or context)
@@ -172,7 +179,8 @@ class PromptReader:
         for index, text in enumerate(parts):
             if len(text) > MAX_CHARACTERS:
                 raise LlmcError(f"The prompt is too long: it has over {MAX_CHARACTERS} characters.")
-            part = excerpt(tokenizer, text, limit, keep_end)
+            is_hopeless = len(text) > character_limit(limit) and not may_cut
+            part = "" if is_hopeless else excerpt(tokenizer, text, limit, keep_end)
             if len(part) < len(text) and not may_cut:
                 self._refuse_length(f"{len(text)} characters", fits_context=False)
             parts[index] = check_text(lowered(tokenizer, part) if rules.lower_case else part)
@@ -259,6 +267,8 @@ class PromptReader:
         context = self.manifest.max_seq_len
         if fits_context and self._pool_tokens < context:
             limit = f"the cache pool holds {self._pool_tokens}; raise kv_cache_tokens"
-        else:
+        elif self.manifest.causal or "max_seq_len" in self.manifest.options:
             limit = f"the context is {context} tokens; build with a larger --max-seq-len, or ask to truncate"
+        else:  # an encoder's learned positions end there
+            limit = f"the model's context is {context} tokens; shorten it, or ask to truncate"
         raise LlmcError(f"The prompt is too long: it has {size}, and {limit}.")

@@ -13,7 +13,7 @@ from llmc.base.files import read_json
 from llmc.base.records import from_json
 from llmc.text.chat import ChatTemplates
 from llmc.text.options import PLAIN, TextOptions
-from llmc.text.vocabulary import JsonVocabulary, Pair, SentencePieceVocabulary, Vocabulary, spell
+from llmc.text.vocabulary import JsonVocabulary, Pair, SentencePieceVocabulary, Vocabulary, spell, splitter
 
 SETTINGS_FILE = "tokenizer_settings.json"
 JSON_FILE = "tokenizer.json"
@@ -36,6 +36,7 @@ class TokenizerSettings:
     pipeline_options: dict[str, Any] = field(default_factory=dict)
     token_types: bool = False  # whether the model is told which text of a pair a token is from
     truncates_start: bool = False
+    spells_special: bool = False  # a special token's name in a text is read as ordinary text
 
 
 class Tokenizer:
@@ -90,8 +91,7 @@ class Tokenizer:
 
     @cached_property
     def _special_names(self) -> re.Pattern[str]:
-        longest_first = sorted(self.special_ids, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        return splitter(self.special_ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Special and unknown ids give none, and invalid bytes give U+FFFD."""
@@ -133,10 +133,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 def open_tokenizer(path: Path, settings: TokenizerSettings) -> Tokenizer:
     if settings.sentencepiece:
-        return Tokenizer(SentencePieceVocabulary(path, **settings.sentencepiece), settings)
+        pieces = SentencePieceVocabulary(path, settings.spells_special, **settings.sentencepiece)
+        return Tokenizer(pieces, settings)
     unk = settings.special_tokens.get("unk_token", "")
     steps = settings.pipeline, settings.pipeline_options
-    vocabulary = JsonVocabulary(path, settings.added_tokens, *steps, unk)
+    vocabulary = JsonVocabulary(path, settings.added_tokens, *steps, unk, settings.spells_special)
     return Tokenizer(vocabulary, settings)
 
 

@@ -1,7 +1,7 @@
 """The two kinds of vocabulary an engine may hold, `tokenizers` and SentencePiece, behind one interface."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,12 +52,14 @@ class JsonVocabulary:
         pipeline: str | None,
         options: dict[str, Any],
         unk: str,
+        spells_special: bool,
     ):
         model = read_word_pieces(path, unk) if path.suffix == ".txt" else read_tokenizer_json(path)
         self._model = model
         with library_errors(f"tokenizers {tokenizers.__version__} cannot use {path.name} with its settings"):
             model.no_padding()
             model.no_truncation()
+            model.encode_special_tokens = spells_special
             if getattr(model.model, "dropout", None):
                 model.model.dropout = None
             if pipeline:
@@ -96,6 +98,7 @@ class SentencePieceVocabulary:
     def __init__(
         self,
         path: Path,
+        spells_special: bool,
         added_tokens: list[dict[str, Any]],
         prefix_ids: list[int],
         suffix_ids: list[int],
@@ -108,8 +111,9 @@ class SentencePieceVocabulary:
         self._prefix_space, self._reuse_space = prefix_space, reuse_space
         self._added = {token["content"]: token for token in added_tokens}
         self._names = {token["id"]: token["content"] for token in added_tokens}
-        longest_first = sorted(self._added, key=len, reverse=True)
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._splitter = splitter(
+            token["content"] for token in added_tokens if not (spells_special and token["special"])
+        )
         self.added_ids = {token["content"]: token["id"] for token in added_tokens}
         self.special_ids = {token["id"] for token in added_tokens if token["special"]}
         strip = [] if prefix_space == "never" else [decoders.Fuse(), decoders.Strip(" ", left=1)]
@@ -151,6 +155,12 @@ class SentencePieceVocabulary:
         if token_id in self._names:
             return self._names[token_id]
         return self._model.id_to_piece(token_id) if 0 <= token_id < len(self._model) else None
+
+
+def splitter(names: Iterable[str]) -> re.Pattern[str]:
+    """Its `split` gives ordinary text at the even places, and these names at the odd ones."""
+    longest_first = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def spell(piece: str, decoder: decoders.Decoder | None, first: bool) -> bytes:

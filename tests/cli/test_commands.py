@@ -224,6 +224,14 @@ def test_the_keywords_of_embed(tmp_path, engine, tokenizer, model):
     assert "cannot mix" in llmc("embed", engine, "--input", path, "-o", tmp_path / "v.npy").err
 
 
+def test_columns_named_like_keywords_are_not_dropped_in_silence(tmp_path, engine):
+    chat = [{"role": "user", "content": "hello"}]
+    rows = [{"messages": chat, "tools": []}, *[{"text": "a", "prompt_name": "query", "title": "b"}] * 2]
+    done = llmc("embed", engine, "--input", write_lines(tmp_path, *rows), "--json")
+    assert (done.status, len(records(done)), done.err.count("Warning")) == (0, 3, 1)
+    assert '"params": {"prompt_name": ...}' in done.err
+
+
 def test_a_line_brings_its_own_tools_and_template_options(tmp_path, built):
     template = "{{ mood }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + TEMPLATE
     folder = write_tokenizer(write_text_checkpoint(tmp_path / "chat"), chat_template=template)

@@ -17,6 +17,7 @@ from tests.support import reference
 from tests.support.adapters import write_adapter, write_merged
 from tests.support.checkpoints import CONFIGS, random_prompts, random_tensors, write_checkpoint
 from tests.support.commands import llmc as command
+from tests.support.embedders import amend
 from tests.support.oracles import TOLERANCE
 
 LLAMA = CONFIGS["llama"]
@@ -98,6 +99,13 @@ def test_an_adapter_beside_the_weights_is_not_overlooked(folder):
     write_adapter(folder, folder, targets=["q_proj"])
     assert_refused(folder, "adapter_config.json beside its weights.*--lora")
     assert read_manifest(llmc.build(folder, folder.parent / "engine", "cpu", lora=folder)).options["lora"]
+
+
+def test_generation_settings_of_an_older_config(folder):
+    amend(folder / "config.json", repetition_penalty=1.3, no_repeat_ngram_size=2, num_beams=1)
+    with pytest.warns(LlmcWarning, match=r"config\.json sets no_repeat_ngram_size, which"):
+        manifest = read_manifest(llmc.build(folder, folder.parent / "engine", "cpu"))
+    assert manifest.sampling_defaults == {"repetition_penalty": 1.3}
 
 
 def test_generation_settings_are_kept_or_named(folder):

@@ -17,6 +17,7 @@ from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
 from llmc.text.tokenizer import load_tokenizer
 from tests.support.tokenizers import (
     CHAT,
+    TEMPLATE,
     TEXTS,
     exported,
     json_tokenizer,
@@ -105,6 +106,7 @@ def test_smollm2(tmp_path):
         ("byte-level", {}),
         ("byte-level", {"add_bos_token": False, "add_eos_token": True}),
         ("byte-level", LLAMA),
+        ("byte-level", {"split_special_tokens": True}),
         ("metaspace", {}),
         ("byte-fallback", {}),
         ("byte-fallback", LLAMA),
@@ -114,6 +116,7 @@ def test_smollm2(tmp_path):
         ("bpe", {"add_bos_token": True, "add_eos_token": True, "legacy": False}),
         ("bpe", LLAMA | {"add_bos_token": True}),
         ("bpe", LLAMA | {"legacy": True}),
+        ("bpe", {"split_special_tokens": True}),
         ("bpe", LLAMA | {"add_prefix_space": False}),
         ("unigram", {"add_bos_token": True}),
         ("unigram", {"legacy": False}),
@@ -128,6 +131,31 @@ def test_model_type_may_overrule_the_class(tmp_path, model_type):
     source = write_tokenizer(tmp_path / "source", "byte-fallback", **LLAMA)
     write_json(source / "config.json", {"model_type": model_type})
     assert_like_transformers(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stated"),
+    [("qwen2", "LlamaTokenizer"), ("qwen3", None), ("qwen3", "TokenizersBackend"), ("llama", "Qwen2Tokenizer")],
+)
+def test_qwens_class_has_its_own_steps(tmp_path, model_type, stated):
+    source = write_tokenizer(tmp_path / "source", tokenizer_class=stated)
+    write_json(source / "config.json", {"model_type": model_type})
+    assert_like_transformers(source, tmp_path / "out", [*TEXTS, "cafe\u0301 .fox's 123\n\n the"])
+
+
+def test_the_class_names_the_tokens_that_the_settings_leave_out(tmp_path):
+    source = write_tokenizer(tmp_path / "source", "byte-fallback")
+    write_json(source / "tokenizer_config.json", LLAMA | {"chat_template": TEMPLATE})
+    assert_like_transformers(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("config", [{}, {"truncation_side": "right"}])
+def test_the_side_that_is_cut_may_come_from_the_file(tmp_path, config):
+    source, model = write_tokenizer(tmp_path / "source", **config), json_tokenizer("byte-level")
+    model.enable_truncation(9, direction="left")
+    model.save(str(source / "tokenizer.json"))
+    expected = AutoTokenizer.from_pretrained(source).truncation_side == "left"
+    assert exported(source, tmp_path / "out").settings.truncates_start == expected == (not config)
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "bpe"])

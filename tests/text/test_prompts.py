@@ -1,4 +1,6 @@
 import random
+from dataclasses import replace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -41,6 +43,23 @@ def test_huge_prompt_is_refused_after_little_work(counted, given):
     assert sum(lengths) < 20_000
 
 
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_long_context_refuses_huge_prompts_untokenised(counted, as_chat):
+    reader, lengths = counted
+    reader.manifest, text = replace(reader.manifest, max_seq_len=1 << 17), " " * 16_000_000
+    with pytest.raises(LlmcError, match="too long"):
+        reader.read([{"role": "user", "content": text}] if as_chat else text, "generate")
+    assert not lengths
+
+
+@pytest.mark.parametrize("options", [{}, {"max_seq_len": 8}])
+def test_a_longer_build_is_advised_only_where_an_encoder_was_built_short(tmp_path, options):
+    reader = reader_of(write_word_pieces(tmp_path), max_seq_len=8, causal=False, options=options)
+    with pytest.raises(LlmcError, match="ask to truncate") as caught:
+        reader.read("fox " * 9, "embed")
+    assert ("--max-seq-len" in str(caught.value)) == bool(options)
+
+
 @pytest.mark.parametrize("head", ["generate", "embed"])
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_truncation_reads_only_the_end_that_stays(counted, head, as_chat):
@@ -80,6 +99,8 @@ def test_pairs_are_cut_as_by_the_tokenizer(tmp_path, side, context):
 def test_arrays_of_strings():
     assert as_list(np.array(["a", "b"])) == ["a", "b"] and as_list(np.array("a")) == ["a"]
     assert as_list(np.array([["a", "b"]], object)) == [("a", "b")]
+    with pytest.raises(LlmcError, match="one of its columns"):
+        as_list(MagicMock(spec=["__iter__", "ndim", "columns"]))
 
 
 def test_many_prompts_of_any_kind(tmp_path):
@@ -103,6 +124,10 @@ def test_rules_of_sentence_transformers(tmp_path):
     assert reader.read("The", "hidden").tokens == reference.encode("The")
     with pytest.raises(LlmcError, match="`prompt_name` must be one of ask, document, query"):
         reader.read("a", "embed", prompt_name="other")
+    assert reader.read([2, 5, 3], "embed").tokens == [2, 5, 3]
+    for given in [2, 5, 3], CHAT:
+        with pytest.raises(LlmcError, match="`prompt_name` puts its prompt before a text"):
+            reader.read(given, "embed", prompt_name="ask")
 
 
 def test_text_through_the_template_keeps_its_ending_when_cut(tmp_path):
