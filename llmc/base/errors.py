@@ -24,6 +24,10 @@ class CheckFailed(LlmcError):
     """An engine's outputs differ from its golden's."""
 
 
+class PromptTooLong(LlmcError):
+    """A shorter prompt may succeed."""
+
+
 class QueueFull(LlmcError):
     """Too many requests are waiting. The same request may succeed later."""
 
@@ -42,7 +46,8 @@ def errors_about(place: object) -> Iterator[None]:
     try:
         yield
     except LlmcError as error:
-        raise LlmcError(f"{place}: {error}", parameter=error.parameter) from None
+        kind = PromptTooLong if isinstance(error, PromptTooLong) else LlmcError
+        raise kind(f"{place}: {error}", parameter=error.parameter) from None
 
 
 def printable(text: str) -> str:

@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from llmc.base.errors import LlmcError, brief, some
+from llmc.base.errors import LlmcError, PromptTooLong, brief, some
 from llmc.text.options import PLAIN, TextOptions, refusal
 
 if TYPE_CHECKING:
@@ -121,13 +121,13 @@ def _plain_messages(messages: object, max_characters: int) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise LlmcError(f"A chat is a list of one or more messages like {_EXAMPLE}, not {brief(messages)}.")
     if len(messages) > MAX_MESSAGES:
-        raise LlmcError(f"The chat is too long: {len(messages)} messages, and the limit is {MAX_MESSAGES}.")
+        raise PromptTooLong(f"The chat is too long: {len(messages)} messages, and the limit is {MAX_MESSAGES}.")
     try:
         text = json.dumps(messages, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise LlmcError(f"Chat messages may hold only what JSON can: {error}.") from None
     if len(text) > max_characters:
-        raise LlmcError(f"The chat is too long: {len(text)} characters, and the limit is {max_characters}.")
+        raise PromptTooLong(f"The chat is too long: {len(text)} characters, and the limit is {max_characters}.")
     return [_checked_message(index, message) for index, message in enumerate(json.loads(text))]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from llmc.base.errors import LlmcError, errors_about
+from llmc.base.errors import LlmcError, PromptTooLong, errors_about
 from llmc.format.embedding import TextRules
 from llmc.format.manifest import Manifest
 from llmc.text.arrays import read_array
@@ -178,7 +178,7 @@ class PromptReader:
         keep_end = reading.head == "generate" or self._cuts_start(reading, is_pair)
         for index, text in enumerate(parts):
             if len(text) > MAX_CHARACTERS:
-                raise LlmcError(f"The prompt is too long: it has over {MAX_CHARACTERS} characters.")
+                raise PromptTooLong(f"The prompt is too long: it has over {MAX_CHARACTERS} characters.")
             is_hopeless = len(text) > character_limit(limit) and not may_cut
             part = "" if is_hopeless else excerpt(tokenizer, text, limit, keep_end)
             if len(part) < len(text) and not may_cut:
@@ -271,4 +271,4 @@ class PromptReader:
             limit = f"the context is {context} tokens; build with a larger --max-seq-len, or ask to truncate"
         else:  # an encoder's learned positions end there
             limit = f"the model's context is {context} tokens; shorten it, or ask to truncate"
-        raise LlmcError(f"The prompt is too long: it has {size}, and {limit}.")
+        raise PromptTooLong(f"The prompt is too long: it has {size}, and {limit}.")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from llmc.base.errors import LlmcError
+from llmc.base.errors import LlmcError, PromptTooLong
 from llmc.format.embedding import Embedding, TextRules
 from llmc.text.options import TextOptions
 from llmc.text.prompts import as_list
@@ -38,8 +38,8 @@ def counted(tmp_path, monkeypatch):
 )
 def test_huge_prompt_is_refused_after_little_work(counted, given):
     reader, lengths = counted
-    with pytest.raises(LlmcError, match="too long"):
-        reader.read(given, "embed")
+    with pytest.raises(PromptTooLong, match=r"Prompt 0: .* too long"):
+        reader.read_many([given], "embed")
     assert sum(lengths) < 20_000
 
 
