@@ -67,7 +67,7 @@ class Contest:
             if not golden.exists():
                 run(["golden", "record", self.model, "-o", str(golden)])
             if run(["golden", "check", str(self.engine), str(golden)]):
-                sys.exit(f"{self.engine} fails its golden, so it is not timed.")
+                sys.exit(f"{self.engine} fails its golden. If an older llmc built it, delete it.")
 
     @contextmanager
     def systems(self, report: Report, peers: list[str], sequences: int, length: int) -> Iterator[Systems]:
