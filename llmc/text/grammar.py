@@ -145,4 +145,5 @@ def _with_deep_stack(function: Callable[[], Any]) -> Any:
 
 
 def _reason(error: str) -> str:
-    return " ".join(error.replace("<non-verbose/>", "").split())[:300].rstrip(".") + "."
+    cause = error.partition("<backtrace>")[0].replace("<non-verbose/>", "")
+    return " ".join(cause.split())[:300].rstrip(".") + "."

@@ -31,7 +31,8 @@ def grammar_source(
         choices.append(writer.include(_answer_grammar(options)))
     if tools and form:
         is_free = not (options.constraint or options.must_call)
-        choices.append(writer.calls(tools, form, options.parallel_tool_calls, is_free))
+        is_named = options.must_call and options.tool_choice != "required"
+        choices.append(writer.calls(tools, form, options.parallel_tool_calls and not is_named, is_free))
     start = f"({' | '.join(choices)})"
     if reasoning_end:
         start = rf"{writer.text_through(reasoning_end)} /\n{{0,2}}/ {start}"

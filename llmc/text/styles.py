@@ -72,7 +72,7 @@ FAMILIES = {
     ),
     "granite": _Family(
         ("<|tool_call|>",),
-        {"open": "<|tool_call|>", **_JSON},
+        {"open": "<|tool_call|>", "close": "<|/tool_call|>", **_JSON},  # only Phi-4-mini closes it
         CallForm("<|tool_call|>[", '{"name": "', '", "arguments": ', "}", ", ", "]"),
     ),
     "internlm2": _Family(

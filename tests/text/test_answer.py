@@ -99,6 +99,7 @@ def test_required_and_named_calls_are_valid(tmp_path, family):
         assert all(part.tool_calls and not part.text for part in parts)
         calls = [call["function"] for part in parts for call in part.tool_calls]
         assert {call["name"] for call in calls} == names
+        assert choice == "required" or len(calls) == len(parts)
         for call in calls:
             jsonschema.validate(call["arguments"], SCHEMAS[call["name"]])
 

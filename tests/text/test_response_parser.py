@@ -68,6 +68,7 @@ def fields_of(family):
         ("llama3", 'Write {"name": "rain", "parameters": {}}', None),
         ("mistral", '[TOOL_CALLS] [{"name": "rain", "arguments": {"city": "Oslo"}}, {"name": "rain"}]', ("", "", BOTH)),
         ("granite", '<|tool_call|>[{"name": "rain", "arguments": {"city": "Oslo"}}]', ("", "", [OSLO])),
+        ("granite", '<|tool_call|>[{"name": "rain", "arguments": {"city": "Oslo"}}]<|/tool_call|>', ("", "", [OSLO])),
         ("mistral-args", 'So.[TOOL_CALLS]rain[ARGS]{"city": "Oslo"}[TOOL_CALLS]rain[ARGS]{}', ("So.", "", BOTH)),
         (
             "internlm2",
