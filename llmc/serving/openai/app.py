@@ -52,6 +52,7 @@ async def retrieve_model(name: str, call: ThisCall) -> Response:
 
 
 @_router.get(OPEN_PATH)
+@_router.head(OPEN_PATH, include_in_schema=False)
 async def health(call: ThisCall) -> Response:
     """It needs no key, so it does not say why an engine failed."""
     if any(model.runtime.failure is not None for model in call.models.by_name.values()):

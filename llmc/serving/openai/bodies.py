@@ -1,17 +1,24 @@
 """The bodies of requests. They check types, and the runtime ranges. What is not listed is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-MAX_INPUTS = 2048  # prompts, documents or samples of one request
+from llmc.text.chat import MAX_MESSAGES
+from llmc.text.options import MAX_TOOLS
 
+MAX_INPUTS = 2048  # prompts, documents or samples of one request
+_MAX_KEYS = 256
+
+T = TypeVar("T")
 Json = dict[str, Any]
-# Without `fail_fast`, a list in another of a parameter's forms would get an error for each item.
-Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+# Bodies are checked on the event loop, where an error for each of a million items would stall every stream.
+Items = Annotated[list[T], Field(fail_fast=True)]
+Ids = Annotated[Items[int], Field(min_length=1)]
 _BATCH = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+_CHAT = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
 Prompts = str | Ids | Annotated[list[str], _BATCH] | Annotated[list[Ids], _BATCH]
-TextPair = Annotated[list[str], Field(min_length=2, max_length=2)]
+TextPair = Annotated[Items[str], Field(min_length=2, max_length=2)]
 
 
 class Strict(BaseModel):
@@ -22,6 +29,8 @@ class Strict(BaseModel):
     def _null_is_absent(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > _MAX_KEYS:
+            raise ValueError(f"an object has over {_MAX_KEYS} keys")
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -56,8 +65,8 @@ class Sampling(Strict):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     min_tokens: int | None = None
     repetition_penalty: float | None = None
@@ -67,13 +76,13 @@ class Sampling(Strict):
     json_schema: Json | None = None
     regex: str | None = None
     grammar: str | None = None
-    choices: list[str] | None = None
+    choices: Items[str] | None = None
 
 
 class GenerationBody(Body, Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
+    logit_bias: Json | None = None
     # These change no answer.
     metadata: Json = {}
     store: bool = False
@@ -100,14 +109,14 @@ class Message(Strict):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Any] | Json | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: Items[Json] | None = None
 
 
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+Messages = Annotated[list[Message], _CHAT]
 
 
 class Templating(Strict):
-    tools: list[Json] = []
+    tools: Annotated[Items[Json], Field(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
@@ -124,7 +133,8 @@ class ChatBody(GenerationBody, Templating):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     reasoning_effort: str | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
+    verbosity: Literal["medium"] = "medium"
     prediction: Json | None = None  # a hint for speed
 
 
@@ -138,15 +148,16 @@ class TextFormat(Strict):
 
 class TextSettings(Strict):
     format: TextFormat = TextFormat(type="text", schema=None)
+    verbosity: Literal["medium"] = "medium"
 
 
 class ReasoningSettings(Strict):
     effort: str | None = None
-    summary: Literal["auto"] = "auto"  # the reasoning itself is given
+    summary: Literal["auto", "concise", "detailed"] = "auto"  # the reasoning itself is given
 
 
 class ResponseBody(GenerationBody, Templating):
-    input: str | Annotated[list[Json], Field(min_length=1, fail_fast=True)]
+    input: str | Annotated[list[Json], _CHAT]
     instructions: str | None = None
     max_output_tokens: int | None = None
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
@@ -155,7 +166,9 @@ class ResponseBody(GenerationBody, Templating):
     reasoning: ReasoningSettings = ReasoningSettings()
     truncation: Literal["auto", "disabled"] = "disabled"
     background: Literal[False] = False
-    include: list[Literal["reasoning.encrypted_content"]] = []  # reasoning is given in the clear
+    top_logprobs: Literal[0] = 0
+    max_tool_calls: int | None = None  # it counts only calls of built-in tools, of which there are none
+    include: Items[Literal["reasoning.encrypted_content"]] = []  # reasoning is given in the clear
 
 
 class EmbeddingBody(Body):
@@ -191,4 +204,4 @@ class TokenizeBody(Body, Templating):
 
 
 class DetokenizeBody(Body):
-    tokens: Annotated[list[int], Field(max_length=1 << 20, fail_fast=True)]
+    tokens: Annotated[Items[int], Field(max_length=1 << 20)]

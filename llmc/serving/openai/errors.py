@@ -72,6 +72,8 @@ def _invalid(error: RequestValidationError) -> ApiError:
     first, *others = error.errors()
     if first["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON: {first['ctx']['error']}.")
+    if len(first["loc"]) < 2 and first["type"] == "value_error":
+        return ApiError(400, f"The body is refused: {first['ctx']['error']}.")
     if len(first["loc"]) < 2:
         return ApiError(400, "The body must be a JSON object, sent with `Content-Type: application/json`.")
     name = str(first["loc"][1])[:100]

@@ -21,7 +21,7 @@ def sampling_keywords(
     `length` is the route's default for `max_tokens`, and `own` what the route has read from the body.
     """
     given = {name: getattr(body, name) for name in Sampling.model_fields}
-    given["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()} or None
+    given["logit_bias"] = body.logit_bias or None
     if body.json_schema is not None and own.get("json_schema") is not None:
         raise ApiError(400, "`json_schema` and a format for the response cannot both hold.", "json_schema")
     keywords = {"temperature": 1.0, "max_tokens": length, **model.runtime.manifest.sampling_defaults}
@@ -42,9 +42,13 @@ def template_keywords(
     if not body.add_generation_prompt:
         variables["add_generation_prompt"] = False
     if effort is not None:
-        if not any("reasoning_effort" in source for source in model.tokenizer().chat.sources.values()):
+        templates = "".join(model.tokenizer().chat.sources.values())
+        if "reasoning_effort" in templates:
+            variables["reasoning_effort"] = effort
+        elif "enable_thinking" in templates and effort == "none":
+            variables["enable_thinking"] = False
+        else:
             raise ApiError(400, f"`{name}` is not supported by this model's chat template.", name)
-        variables["reasoning_effort"] = effort
     if any(tool.get("type") != "function" for tool in body.tools):
         raise ApiError(400, 'Each of `tools` must have the type "function".', "tools")
     return {

@@ -68,7 +68,7 @@ def _chat(body: ResponseBody) -> list[Json]:
 
 
 def _message(item: Json) -> Json:
-    match item.get("type", "message"), item:
+    match item.get("type") or "message", item:
         case "message", {"role": str(role), "content": content} if role in _ROLES:
             return {"role": role, "content": _content(content)}
         case "function_call", {"call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:

@@ -16,6 +16,8 @@ from llmc.serving.metrics import TokenClock
 from llmc.serving.openai.errors import ApiError
 from llmc.serving.openai.models import ServedModel
 
+_BATCH_RESULTS = 32
+
 Result = tuple[int, Any]  # which request, and a delta or result of it
 
 
@@ -61,11 +63,11 @@ class Submission:
             handle.cancel()
 
     async def batches(self) -> AsyncIterator[list[Result]]:
-        """All that has come since the last batch."""
+        """What has come since the last batch. A backlog comes in parts, and other streams go between them."""
         while True:
-            await self._ready.wait()
+            await (asyncio.sleep(0) if self._results else self._ready.wait())
             self._ready.clear()
-            batch = [self._results.popleft() for _ in range(len(self._results))]
+            batch = [self._results.popleft() for _ in range(min(len(self._results), _BATCH_RESULTS))]
             results = [result for result in batch if result]
             for _, event in results:
                 if isinstance(event, Exception):

@@ -13,7 +13,7 @@ CHAT_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     "{% for m in messages %}{% for call in m.tool_calls %}{{ call.function.arguments.days }}{% endfor %}{% endfor %}"
     + TEMPLATE
-    + "{% if thinks %}<think>{% endif %}"
+    + "{% if enable_thinking %}<think>{% endif %}"
 )
 
 

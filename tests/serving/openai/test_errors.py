@@ -2,9 +2,11 @@ import asyncio
 
 import httpx
 import pytest
+from pydantic import ValidationError
 
 from llmc.format.options import LoadOptions
 from llmc.runtime.runtime import Runtime
+from llmc.serving.openai import bodies
 from llmc.serving.openai.app import create_app
 from tests.support.commands import llmc
 
@@ -36,6 +38,8 @@ UNSUPPORTED = {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}
         (CHATS, "messages", [{"role": "user", "content": "fox " * 20_000}]),
         (CHATS, "logit_bias", {"99999": 1}),
         (CHATS, "logit_bias", {"fox": 1}),
+        (CHATS, "logit_bias", {"5": "1"}),
+        (CHATS, "verbosity", "low"),
         (CHATS, "response_format", UNSUPPORTED),
         (CHATS, "response_format", {"type": "json_schema"}),
         (CHATS, "tools", [{"type": "custom", "name": "a"}]),
@@ -76,9 +80,21 @@ def test_malformed_body(server, body):
     assert response.status_code == 400 and response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("body", [bodies.ChatBody, bodies.CompletionBody, bodies.ResponseBody, bodies.ClassifyBody])
+def test_many_faults_are_not_each_listed(body):
+    """Listing them would stall every stream."""
+    mapping = {f"key {index}": [] for index in range(1000)}
+    for wrong in [[]] * 1000, [[[]] * 1000], mapping, [{"role": "user", "tool_calls": [0] * 1000}]:
+        for given in mapping, dict.fromkeys(body.model_fields, wrong):
+            with pytest.raises(ValidationError) as caught:
+                body.model_validate(given)
+            assert caught.value.error_count() < 100
+
+
 def test_what_is_absent_or_too_large(server):
     assert server.post(COMPLETIONS, 404, model="../other", prompt="a")["error"]["code"] == "model_not_found"
     assert server.post("/v1/images", 404)["error"] and server.post("/health", 405)["error"]
+    assert "256 keys" in server.post(COMPLETIONS, 400, **{str(key): 1 for key in range(300)})["error"]["message"]
     assert "1,048,576" in server.post(COMPLETIONS, 413, prompt="a" * (1 << 20))["error"]["message"]
     assert server.http.post(COMPLETIONS, content=iter([b"a" * (1 << 19)] * 3)).status_code == 413
     assert server.post(COMPLETIONS, model="chat", prompt="a", user="ada", suffix=None, audio=None)["choices"]
@@ -88,7 +104,7 @@ def test_health_and_requests_fail_once_the_engine_has(folders):
     async def main(runtime):
         transport = httpx.ASGITransport(create_app({"chat": runtime}, None, 1000))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
-            assert (await http.get("/health")).status_code == 200
+            assert (await http.get("/health")).status_code == (await http.head("/health")).status_code == 200
             endless = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
             running = [asyncio.create_task(http.post(COMPLETIONS, json=endless | {"stream": s})) for s in (False, True)]
             while runtime.stats()["running"] < 2:

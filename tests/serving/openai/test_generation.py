@@ -141,12 +141,24 @@ def test_response_format(server):
 
 def test_reasoning_is_apart_from_the_text(server, tokenizer):
     (token,) = tokenizer.encode("hello", add_special_tokens=False)
-    options = {"model": "chat", "chat_template_kwargs": {"thinks": True}, "logit_bias": {token: 100}}
+    options = {"model": "chat", "chat_template_kwargs": {"enable_thinking": True}, "logit_bias": {token: 100}}
     message = server.post(CHATS, messages=HELLO, max_tokens=2, **options)["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("hellohello", "")
     response = Response.model_validate(server.post(RESPONSES, input="hello", max_output_tokens=2, **options))
     assert [(item.type, item.content[0].text) for item in response.output] == [("reasoning", "hellohello")]
     assert (response.status, response.usage.output_tokens_details.reasoning_tokens) == ("incomplete", 2)
+    message = server.post(CHATS, messages=HELLO, max_tokens=2, reasoning_effort="none", **options)["choices"][0][
+        "message"
+    ]
+    assert (message.get("reasoning"), message["content"]) == (None, "hellohello")
+
+
+def test_what_changes_no_answer_is_taken(server):
+    options = {"model": "chat", "temperature": 0, "max_output_tokens": 4}
+    unused = {"reasoning": {"summary": "detailed"}, "text": {"verbosity": "medium"}, "top_logprobs": 0}
+    plain = server.post(RESPONSES, input=HELLO, **options)
+    body = server.post(RESPONSES, input=[HELLO[0] | {"type": None}], max_tool_calls=1, **unused, **options)
+    assert body["output"][0]["content"] == plain["output"][0]["content"]
 
 
 def test_response_events_add_up_to_the_response(server, engine):

@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, takewhile
 
 import psutil
 import pytest
@@ -32,6 +33,11 @@ def send(server, path, body):
     return connection
 
 
+def is_data(line):
+    """The other lines of a stream are its headers, and the size of each write."""
+    return line.startswith(b"data: ")
+
+
 def is_idle(server):
     return not any(map(server.metric, ("llmc_requests_running", "llmc_requests_waiting", "llmc_cache_tokens_used")))
 
@@ -48,10 +54,14 @@ def test_leaving_frees_the_blocks(server, stream):
 def test_stalled_reader_holds_nobody_up(server):
     """Its events come to more than the sockets can hold."""
     before = server.metric("llmc_generated_tokens_total")
-    with send(server, COMPLETIONS, ENDLESS | {"stream": True, "n": 16, "max_tokens": 128, "logprobs": 100}):
+    with send(server, COMPLETIONS, ENDLESS | {"stream": True, "n": 16, "max_tokens": 128, "logprobs": 100}) as slow:
         wait_for(lambda: server.metric("llmc_generated_tokens_total") - before == 16 * 128)
         assert server.post(COMPLETIONS, **ENDLESS | {"max_tokens": 2})["usage"]["completion_tokens"] == 2
         wait_for(lambda: is_idle(server))
+        # Its backlog is then written in parts, between which others are served.
+        lines = takewhile(lambda line: b"[DONE]" not in line, slow.makefile("rb"))
+        events = [len([*run]) for is_event, run in groupby(filter(bytes.strip, lines), is_data) if is_event]
+        assert sum(events) == 16 * 128 and max(events) <= 32
 
 
 def test_metrics_count_requests_and_time_tokens(server):
