@@ -2,9 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 from tritonclient.utils import InferenceServerException
 
-from tests.support.server import wait_until
+from tests.support import commands
+from tests.support.server import wait_until, write_text_checkpoint
+from tests.support.tokenizers import TEMPLATE, write_tokenizer
 
 PROMPT = "the quick café 🦊"
 EXTRAS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens", "output_ids")
@@ -109,6 +112,23 @@ def test_a_tool_call_comes_in_an_output_of_its_own(server, chat, stream):
     assert [call["function"]["name"] for call in calls] == ["order"]
     assert calls == chat.generate([messages], **params)[0].tool_calls
     assert not any(response["text_output"][0] or response["reasoning"][0] for response in responses)
+
+
+def test_reasoning_comes_apart_from_the_text_here_and_in_the_command(server, serve, built, tmp_path):
+    """The template opens the reasoning, in which a bias repeats one word."""
+    write_tokenizer(write_text_checkpoint(tmp_path), chat_template=TEMPLATE + "<think>")
+    (token,) = AutoTokenizer.from_pretrained(tmp_path).encode("a", add_special_tokens=False)
+    serve(built(tmp_path), "thinker", "--heads", "generate")
+    request = {"messages": [{"role": "user", "content": PROMPT}], "return_reasoning": True}
+    params = {"max_tokens": 3, "logit_bias": {token: 100}}
+    for stream in False, True:
+        responses = server.generate("thinker", **request, sampling_parameters=params, stream=stream)
+        assert ["".join(r[name][0] for r in responses) for name in ("reasoning", "text_output")] == ["aaa", ""]
+    options = "--chat", PROMPT, "--parse-response", "--max-tokens", 3, "--logit-bias", f"{token}=100"
+    done = commands.llmc("generate", built(tmp_path), *options)
+    assert (done.out, done.err.endswith("aaa\n")) == ("\n", True)
+    record = json.loads(commands.llmc("generate", built(tmp_path), *options, "--json").out)
+    assert (record["reasoning"], record["text"]) == ("aaa", "")
 
 
 def test_the_logprobs_of_a_prompt(server, chat):

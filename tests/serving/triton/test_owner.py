@@ -8,7 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 import llmc
 from benchmarks import serving as benchmark
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import FIVE, random_prompts
 from tests.support.oracles import TOLERANCE
 from tests.support.server import has_exited, wait_until, write_text_checkpoint
 
@@ -16,9 +16,22 @@ from tests.support.server import has_exited, wait_until, write_text_checkpoint
 ENDLESS = {"input_ids": [5], "sampling_parameters": {"max_tokens": None, "ignore_eos": True}}
 
 
-def assert_embeds(server, name, engine):
-    actual = server.infer(f"{name}_embed", input_ids=[PROMPT])["embedding"]
-    np.testing.assert_allclose(actual, engine.embed([PROMPT]), rtol=0, atol=TOLERANCE, strict=True)
+def assert_serves(server, name, engine, **prompt):
+    """Each of the engine's heads gives what the Python API gives."""
+    (given,) = prompt.values()
+    batch = {key: np.atleast_1d(value)[None] for key, value in prompt.items()}
+    expected = {"embed": ("embedding", engine.embed([given])), "hidden": ("hidden_states", engine.hidden(given)[None])}
+    if "classify" in engine.heads:
+        expected["classify"] = "scores", engine.classify([given])
+    for head, (output, values) in expected.items():
+        actual = server.infer(f"{name}_{head}", **batch)[output]
+        np.testing.assert_allclose(actual, values, rtol=0, atol=TOLERANCE, strict=True)
+    if "generate" in engine.heads:
+        (response,) = server.generate(name, {"max_tokens": 8}, **prompt, return_output_ids=True)
+        assert response["output_ids"].tolist() == [engine.generate([given], max_tokens=8)[0].token_ids]
+    else:
+        with pytest.raises(InferenceServerException, match=f"does not serve `generate`.*{name}_embed"):
+            server.generate(name, **prompt)
 
 
 def unload(server, repository, name):
@@ -27,27 +40,39 @@ def unload(server, repository, name):
 
 
 @pytest.mark.models
+@pytest.mark.parametrize("name", FIVE)
+def test_the_five_architectures(server, serve, repository, built, tiny, name):
+    serve(built(tiny(name)), name)
+    with llmc.load(built(tiny(name)), threads=1) as engine:
+        assert_serves(server, name, engine, input_ids=[*PROMPT, 2])
+    unload(server, repository, name)
+
+
+@pytest.mark.models
 def test_smollm2(server, serve, repository, built, smollm2):
-    serve(built(smollm2), "smollm2", "--kv-cache-tokens", 512, "--heads", "generate")
+    serve(built(smollm2), "smollm2", "--kv-cache-tokens", 512)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with llmc.load(built(smollm2), kv_cache_tokens=512, threads=1) as engine:
+        assert_serves(server, "smollm2", engine, text_input="Once upon a time")
+        (alone,) = engine.generate([messages], max_tokens=12)
     responses = server.generate("smollm2", {"max_tokens": 12}, messages=messages, stream=True)
-    assert "Paris" in "".join(response["text_output"][0] for response in responses)
+    assert "Paris" in alone.text
+    assert "".join(response["text_output"][0] for response in responses) == alone.text
     assert len(responses) > 1
     unload(server, repository, "smollm2")
 
 
-def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny):
+@pytest.mark.parametrize("split", ["tp", pytest.param("pp", marks=pytest.mark.models)])
+def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny, split):
     before = set(server.processes())
-    serve(built(tiny("llama"), tp=2), "ranks", "--heads", "generate,embed")
+    serve(built(tiny("llama"), **{split: 2}), split)
     started = set(server.processes()) - before
     with llmc.load(built(tiny("llama")), threads=1) as engine:
-        assert_embeds(server, "ranks", engine)
-        (response,) = server.generate("ranks", {"max_tokens": 8}, input_ids=PROMPT)
-        assert response["output_ids"].tolist() == [engine.generate([PROMPT], max_tokens=8)[0].token_ids]
+        assert_serves(server, split, engine, input_ids=PROMPT)
     next(process for process in started if "llmc.backends.parallel.worker" in process.cmdline()).kill()
     with pytest.raises(InferenceServerException, match=r"INTERNAL.*[Rr]ank \d"):
-        server.infer("ranks_embed", input_ids=[[5]])
-    unload(server, repository, "ranks")
+        server.infer(f"{split}_embed", input_ids=[[5]])
+    unload(server, repository, split)
     wait_until(lambda: all(map(has_exited, started)), "the workers to exit")
 
 
