@@ -34,20 +34,20 @@ class Matcher:
     def allowed(self, drafts: Sequence[int]) -> int:
         """How many of `drafts` may follow, in order. An end token is never a draft: nothing follows it."""
         count = next((i for i, token in enumerate(drafts) if token in self._ends), len(drafts))
-        return int(self._matcher.validate_tokens([*map(int, drafts[:count])])) if count else 0
+        return int(self._matcher.deep_copy().try_consume_tokens([*map(int, drafts[:count])])) if count else 0
 
     def fill(self, bits: Array, drafts: Sequence[int] = ()) -> int:
         """Row `i` of the int32 `bits` gets the mask after `drafts[:i]`. Returns `allowed(drafts)`."""
         from llguidance.numpy import fill_next_token_bitmask
 
         count = self.allowed(drafts)
-        for row in range(count + 1):
-            if row:
-                self._matcher.consume_token(int(drafts[row - 1]))
-            fill_next_token_bitmask(self._matcher, bits, row)
+        fill_next_token_bitmask(self._matcher, bits, 0)
         self._check()
-        if count:
-            self._matcher.rollback(count)
+        ahead = self.copy() if count else self  # llguidance cannot roll back a lexeme with `stop` or `max_tokens`
+        for row, token in enumerate(drafts[:count], 1):
+            ahead._matcher.consume_token(int(token))
+            fill_next_token_bitmask(ahead._matcher, bits, row)
+        ahead._check()
         bits[count + 1 : len(drafts) + 1] = -1
         return count
 

@@ -76,8 +76,11 @@ def test_text_follows_the_constraint(reader, keywords, pattern):
     assert len(texts) > 2 and all(re.fullmatch(pattern, text) for text in texts), texts
 
 
-def test_masks_along_drafts_equal_those_of_single_steps(reader):
-    answers = answers_of(reader, regex="[a-z]{1,3}[0-9]?")
+@pytest.mark.parametrize(
+    "keywords", [{"regex": "[a-z]{1,3}[0-9]?"}, {"grammar": "start: word /[0-9]/?\nword[max_tokens=3]: /[a-z]+/"}]
+)
+def test_masks_along_drafts_equal_those_of_single_steps(reader, keywords):
+    answers = answers_of(reader, **keywords)
     spelled = {reader.tokenizer.token_bytes(i): i for i in range(VOCABULARY)}
     for text, count in ("ab1", 3), ("a!b", 1), ("1", 0), ("ab$", 2):
         drafts = [EOS if letter == "$" else spelled[letter.encode()] for letter in text]
