@@ -12,13 +12,13 @@ _PLACEHOLDER = regex.compile(r"\{(\w+(?:\.\w+)*)\}")
 _JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
 _WHOLE_STRINGS = regex.compile(rf'(?:[^"]++|{_JSON_STRING})*+', regex.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
-_SCHEMA_TYPES: dict[str, Any] = {
-    "integer": int,
-    "number": int | float,
-    "boolean": bool,
-    "null": type(None),
-    "object": dict,
-    "array": list,
+_SCHEMA_TYPES = {
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "null": (type(None),),
+    "object": (dict,),
+    "array": (list,),
 }
 
 Options = Mapping[str, Any]
@@ -51,9 +51,12 @@ def typed(value: Any, schema: Any, was_typed: bool) -> Any:
         return value
     try:
         read = json.loads({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value))
+        json.dumps(read, allow_nan=False)
     except ValueError:
         return value
-    return read if any(isinstance(read, _SCHEMA_TYPES.get(kind, ())) for kind in kinds) else value
+    if isinstance(read, float) and read.is_integer() and "number" not in kinds:
+        read = int(read)
+    return read if any(type(read) in _SCHEMA_TYPES.get(kind, ()) for kind in kinds) else value
 
 
 def _types_of(schema: Any) -> list[str]:

@@ -9,7 +9,8 @@ from llmc.text.response_parser import ResponseParser
 from llmc.text.response_template import read_template
 from llmc.text.styles import FAMILIES, Style
 
-PARAMETERS = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}}
+TYPES = {"city": "string", "days": "integer", "hot": "boolean", "mm": "number"}
+PARAMETERS = {"properties": {name: {"type": kind} for name, kind in TYPES.items()}}
 TOOLS = [{"type": "function", "function": {"name": "rain", "parameters": PARAMETERS}}]
 OSLO = {"name": "rain", "arguments": {"city": "Oslo"}}
 BOTH = [OSLO, {"name": "rain", "arguments": {}}]
@@ -101,6 +102,7 @@ def test_families(family, text, expected):
             },
             "<city>3</><days>1</><days>2</><hot>True</>",
         ),
+        ({"content": "json", "transform": NAMED}, '{"days": ["true", "3.0", "1e3", "2.5", "NaN"], "mm": "NaN"}'),
         ({"content": "kv-lines", "transform": NAMED}, "city: Oslo\n\ndays: 4"),
         (
             {
