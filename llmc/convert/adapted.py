@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from llmc.base.errors import LlmcError
+from llmc.base.json_config import JsonConfig
 from llmc.convert.tables import equal, is_tied, table_names, with_table
 from llmc.graphs.config import Config
 from llmc.graphs.models import Architecture, find_architecture
@@ -89,11 +90,13 @@ def _classifier_settings(adapter: Adapter, architecture: Architecture, labels: i
     form = next((form for form, head in family.forms.items() if head == "score"), None)
     if form is None or not (adapter.config.classifies or architecture.head == "score"):
         adapter.reject(f"brings the head {family.scores}.weight, which a {architecture.name} does not take")
-    names = architecture.config.section("id2label").values
+    own = JsonConfig.read_optional(adapter.folder / "config.json")  # PEFT saves none, but some trainers do
+    named = (config.section("id2label").values for config in (own, architecture.config))
     return {
         "architectures": [family.name + form],
         "num_labels": labels,
-        "id2label": names if len(names) == labels else None,
+        "id2label": next((names for names in named if len(names) == labels), None),
+        "problem_type": own.get("problem_type", architecture.config.get("problem_type")),
     }
 
 

@@ -20,13 +20,14 @@ from llmc.weights.tensor_files import open_tensors
 _MISTRAL_WEIGHTS = "consolidated*.safetensors"
 # In order of preference; a checkpoint often ships the same weights in several forms.
 _WEIGHT_FORMS = ("model*.safetensors", "gptq_model*.safetensors", "pytorch_model*.bin", _MISTRAL_WEIGHTS)
+_TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _NAMED_WEIGHTS = "transformers_weights"  # the config key that names another file or index
-_SHARED_FILES = [adapter.CONFIG_FILE, GENERATION_FILE, "tokenizer_config.json", *EMBEDDER_PATTERNS]
+_SHARED_FILES = ["config.json", adapter.CONFIG_FILE, GENERATION_FILE, "tokenizer_config.json", *EMBEDDER_PATTERNS]
 
 
 def locate_checkpoint(model: str, revision: str | None, weights: bool = True) -> Path:
     """From the hub the settings come first, so that a model which llmc cannot build costs no download."""
-    patterns = ["config.json", "params.json", *SIDE_FILES, *_SHARED_FILES]
+    patterns = ["params.json", *SIDE_FILES, *_SHARED_FILES]
     folder = locate(model, revision, patterns)
     if is_local(model):
         return folder
@@ -77,7 +78,11 @@ def weight_files(folder: Path, config: Config | None = None) -> list[Path]:
             if index.exists() and any(folder.glob(form.replace("*", "-*-of-*"))):
                 warn(f"As in transformers, {single} is read, and not the shards of {index.name}.")
             return [single]
-        if files := _indexed_files(index) if index.exists() else _unindexed_files(folder, form):
+        if index.exists():
+            return _indexed_files(index)
+        # transformers does not see a file such as model.fp16.safetensors.
+        is_hidden = form == _WEIGHT_FORMS[0] and any((folder / name).exists() for name in _TORCH_WEIGHTS)
+        if not is_hidden and (files := _unindexed_files(folder, form)):
             return files
     raise LlmcError(f"{folder} holds no weights: llmc looked for {', '.join(_WEIGHT_FORMS)}.")
 

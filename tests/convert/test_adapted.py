@@ -241,3 +241,16 @@ def test_a_classifier_is_read_before_the_adapters_pad_token(talking, tmp_path):
     write_tokenizer(tmp_path, pad_token="</s>")
     with merged(talking("llama"), tmp_path) as engine:
         close(engine.classify([padded])[0], reference.logits(model, padded))
+
+
+def test_a_classifier_takes_the_config_that_its_trainer_saved(tiny, tmp_path):
+    settings = {"pad_token_id": 2, "id2label": {0: "a", 1: "b"}, "problem_type": "multi_label_classification"}
+
+    def load():
+        return transformers.LlamaForSequenceClassification.from_pretrained(tiny("llama"), **settings)
+
+    model, padded = trained(tmp_path, load, task_type="SEQ_CLS"), [*PROMPT, 2]
+    model.config.save_pretrained(tmp_path)
+    with merged(tiny("llama"), tmp_path) as engine:
+        close(engine.classify([padded])[0], reference.logits(model, padded))
+        assert engine.labels == ["a", "b"] and engine._runtime.manifest.classifier.multi_label

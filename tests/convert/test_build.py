@@ -81,6 +81,13 @@ def test_sharded_safetensors(tmp_path, tiny, expected):
     assert_builds(tmp_path / "model", expected)
 
 
+def test_a_variant_does_not_come_before_pytorchs_file(folder):
+    (folder / "model.safetensors").rename(folder / "model.fp16.safetensors")
+    newer = {name: torch.from_numpy(array) for name, array in random_tensors(LLAMA, seed=1).items()}
+    torch.save(newer, folder / "pytorch_model.bin")
+    assert_builds(folder, reference.logits(reference.reference_model(folder), PROMPT))
+
+
 def test_the_weights_that_transformers_reads_are_the_ones_built(folder):
     """A single file comes before a stale index, and a file that the config names before both."""
     shard = "model-00001-of-00001.safetensors"
