@@ -67,7 +67,7 @@ def largest_errors(models: dict[str, str], rounding: str, options: dict, engine:
         for golden in goldens(name, model, rounding, "target" in options):
             for result in check(engine, golden).results:
                 assert result.finite, (name, result)
-                largest |= {key: max(largest[key], abs(value)) for key, value in result.judged.items()}
+                largest |= {key: max(largest[key], abs(result.values[key])) for key in result.limits}
     return largest
 
 

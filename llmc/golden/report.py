@@ -71,8 +71,9 @@ class Report:
         agreeing = [f"{sum(same)} of {len(same)} {what} agree" for what, same in counts.items() if same]
         held_to = "; ".join([f"limits for {self.bar}", *agreeing])
         if self.passed:
-            worst = max(result.values["worst"] for result in self.results if not result.after_tie)
-            limit = self.bar.tolerance().worst
+            result = max(self.results, key=lambda result: result.values["worst"])
+            worst, limit = result.values["worst"], result.limits["worst"]
+            held_to += "; wider limits after a router's near ties" * any(one.after_tie for one in self.results)
             return f"Passed: {held_to}; the worst error is {worst:.2g} (limit {limit:.2g})."
         first = self.failures[0]
         paths = f", in {', '.join(self.first_bad_paths)}" if isinstance(first, Result) else ""

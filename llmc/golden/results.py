@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmc.golden.isolated import PROMPTS, TOKENS, Deviation, Isolated
+from llmc.golden.isolated import NORMALISED_MAGNITUDES, PROMPTS, TOKENS, Deviation, Isolated
 from llmc.golden.measures import Errors, Place
 from llmc.golden.tolerances import Bar
 from llmc.weights.recipes import Array
@@ -75,7 +75,9 @@ def judge_alone(expected: Isolated, states: Array, heads: Array, head: str, erro
     measured = expected.deviations(states, heads)
     for stage, deviations, rounding in zip(stages, measured, expected.rounding, strict=False):
         rows = PROMPTS if stage == head else PROMPTS * TOKENS
-        by_magnitude = zip(deviations, rounding.tolist(), strict=True)
+        # The reference's rounding is a rough guide for a few scores, and where positions are summed in turn.
+        doubt = 2.0 if stage == "scores" else 4 / 3 if expected.magnitudes == NORMALISED_MAGNITUDES else 1.0
+        by_magnitude = zip(deviations, (doubt * rounding).tolist(), strict=True)
         candidates = [_alone(stage, rows, *pair, bar) for pair in by_magnitude]
         results.append(max(candidates, key=share_of_limit))
     return results

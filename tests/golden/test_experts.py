@@ -35,7 +35,9 @@ def tied(tmp_path_factory, recorded):
 
 def test_a_near_tie_that_goes_the_other_way_is_no_failure(tmp_path, tied):
     engine = altered_engine(tmp_path, "mixtral", twins(1 - 2e-6))
-    assert any(entry["after_tie"] for entry in assert_passes(engine, tied)["results"])
+    result = assert_passes(engine, tied)
+    worst = max(entry["worst"] for entry in result["results"] if entry["after_tie"])
+    assert f"near ties; the worst error is {worst:.2g} (limit 1.7)" in result["summary"]
     golden = read_golden(tied)
     unaware = replace(golden, cases=[replace(case, margins=case.margins[:0]) for case in golden.cases])
     assert check(engine, unaware).first_bad_layer == 0

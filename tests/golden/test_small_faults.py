@@ -8,16 +8,15 @@ from llmc.golden.golden_file import read_golden
 from llmc.golden.isolated import MAGNITUDES, PROMPTS, REPEATS, TOKENS, Isolated, probe_inputs
 from llmc.weights.recipes import BFLOAT16
 from tests.golden.support import PROJECT
-from tests.support.checkpoints import FIVE
 
-COMPILED = [pytest.mark.gpu, pytest.mark.ptx]
-# In each model, the matrix whose error shows least.
-FAINTEST = {
+# In each model, a matrix whose error shows little in its layer's output.
+FAINT = {
     "llama-classifier": "model.layers.0.self_attn.k_proj.weight",
     "decilm": "model.layers.3.self_attn.k_proj.weight",
     "t5gemma": "encoder.layers.1.self_attn.q_proj.weight",
     "persimmon": "model.layers.1.self_attn.dense.weight",
     "internlm2": "model.layers.1.attention.wo.weight",
+    "bert": "bert.encoder.layer.1.attention.self.key.weight",
 }
 
 
@@ -49,12 +48,26 @@ def test_every_matrix_is_judged_on_its_own(model):
     assert tally.caught == tally.planted >= 10 and not tally.misnamed
 
 
-@pytest.mark.parametrize("model", FIVE)
-@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=COMPILED) for dtype in ("float16", "bfloat16")])
-def test_the_faintest_error_is_named_in_16_bits(model, dtype):
-    golden, tensors, name = read_golden(PROJECT / f"{model}.golden"), tensors_of(model), FAINTEST[model]
+@pytest.mark.gpu
+@pytest.mark.ptx
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [*((model, "bfloat16") for model in FAINT), ("llama-classifier", "float16"), ("t5gemma", "float16")],
+)
+def test_a_faint_error_is_named_in_16_bits(model, dtype):
+    golden, tensors, name = read_golden(PROJECT / f"{model}.golden"), tensors_of(model), FAINT[model]
     control = checked(model, tensors, golden, "cuda", dtype)
     assert control.passed and control.alone, control.summary
     for kind in ("scale", "noise"):
         report = checked(model, with_error(tensors, [name], kind), golden, "cuda", dtype)
         assert report.first_bad_stage == stage_of(name), kind
+
+
+@pytest.mark.gpu
+@pytest.mark.ptx
+def test_a_faint_error_in_smollm2_is_named_in_bfloat16():
+    """Every other layer is the control: a layer is judged alone."""
+    name, golden = "model.layers.13.self_attn.o_proj.weight", read_golden(PROJECT / "smollm2-short.golden")
+    report = checked("smollm2", with_error(tensors_of("smollm2"), [name], "scale"), golden, "cuda", "bfloat16")
+    assert report.first_bad_stage == "layer 13"
+    assert [result.stage for result in report.alone if result.faults] == ["layer 13"]

@@ -111,7 +111,7 @@ def _from_gptq_or_awq(parts: Tensors, settings: dict[str, Any]) -> torch.Tensor:
 
 def _from_scaled(parts: Tensors, settings: dict[str, Any]) -> torch.Tensor:
     """FP8 or compressed-tensors' integers, with a scale for the tensor, or each row, group or block."""
-    scale = parts.get("weight_scale", parts.get("weight_scale_inv")).float()
+    scale = parts["weight_scale" if "weight_scale" in parts else "weight_scale_inv"].float()
     zero = parts.get("weight_zero_point", torch.zeros_like(scale))
     if "weight_packed" in parts:
         rows, columns = parts["weight_shape"].tolist()

@@ -91,6 +91,8 @@ class Reference:
             if "Norm" not in type(module).__name__:  # an engine keeps their weights in float32
                 for parameter in module.parameters(recurse=False):
                     parameter.copy_(_rounded(parameter))
+            elif "embed" in name:  # a position's row loses the same low bits in every repeat's sum
+                module.register_forward_pre_hook(lambda module, args: _rounded(args))
             if module in self._layers or not (any(module.children()) or "rotary" in name):
                 module.register_forward_hook(lambda module, args, output: _rounded(output), prepend=True)
 
