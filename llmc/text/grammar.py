@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
 from llmc.base.extras import require
+from llmc.base.threads import in_thread
 from llmc.text.options import refusal
 from llmc.text.tokenizer import Tokenizer
 from llmc.text.vocabulary import library_errors
@@ -134,14 +134,13 @@ class _Spellings:
 
 
 def _with_deep_stack(function: Callable[[], Any]) -> Any:
-    with ThreadPoolExecutor(1) as pool:
-        with _stack_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                result = pool.submit(function)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+    with _stack_lock:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            result = in_thread("llmc-grammar", function)
+        finally:
+            threading.stack_size(usual)
+    return result.result()
 
 
 def _reason(error: str) -> str:
