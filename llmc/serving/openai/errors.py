@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from llmc.base.errors import LlmcError, QueueFull
+from llmc.base.errors import LlmcError, PromptTooLong, QueueFull
 
 _KEY = re.compile(r"(?!str$|int$)[a-z0-9_]+")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -50,7 +50,8 @@ def refusing(parameter: str, names: Mapping[str, str] | None = None) -> Iterator
     except LlmcError as error:
         name = error.parameter or parameter
         own = (names or {}).get(name, name)
-        raise ApiError(400, str(error).replace(f"`{name}`", f"`{own}`"), own) from None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        raise ApiError(400, str(error).replace(f"`{name}`", f"`{own}`"), own, code) from None
 
 
 def api_error(error: Exception) -> ApiError:

@@ -35,7 +35,6 @@ UNSUPPORTED = {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}
         (CHATS, "stop", [""]),
         (CHATS, "messages", []),
         (CHATS, "messages", [{"role": "user", "content": [IMAGE]}]),
-        (CHATS, "messages", [{"role": "user", "content": "fox " * 20_000}]),
         (CHATS, "logit_bias", {"99999": 1}),
         (CHATS, "logit_bias", {"fox": 1}),
         (CHATS, "logit_bias", {"5": "1"}),
@@ -72,6 +71,19 @@ def test_bad_parameter_is_named(server, path, name, value):
     assert (error["param"], error["type"]) == (name, "invalid_request_error"), error
 
 
+def test_long_prompt_has_the_code_at_which_agents_shorten_it(server):
+    text = "fox " * 20_000
+    for path, name, value in [
+        (CHATS, "messages", [{"role": "user", "content": text}]),
+        (COMPLETIONS, "prompt", ["a", text]),
+        (RESPONSES, "input", text),
+        (EMBEDDINGS, "input", text),
+    ]:
+        error = server.post(path, 400, model="chat", **{name: value})["error"]
+        assert (error["param"], error["code"]) == (name, "context_length_exceeded")
+    assert server.post(COMPLETIONS, 400, model="chat", prompt=[99999])["error"]["code"] is None
+
+
 @pytest.mark.parametrize(
     "body", [b"{", b"[]", b"\xff", b"[" * 100_000, b'{"model": "chat", "prompt": "\\ud800"}'], ids=len
 )
@@ -94,6 +106,7 @@ def test_many_faults_are_not_each_listed(body):
 def test_what_is_absent_or_too_large(server):
     assert server.post(COMPLETIONS, 404, model="../other", prompt="a")["error"]["code"] == "model_not_found"
     assert server.post("/v1/images", 404)["error"] and server.post("/health", 405)["error"]
+    assert server.http.get("/openapi.json").json()["paths"][CHATS]
     assert "256 keys" in server.post(COMPLETIONS, 400, **{str(key): 1 for key in range(300)})["error"]["message"]
     assert "1,048,576" in server.post(COMPLETIONS, 413, prompt="a" * (1 << 20))["error"]["message"]
     assert server.http.post(COMPLETIONS, content=iter([b"a" * (1 << 19)] * 3)).status_code == 413
