@@ -1,7 +1,8 @@
 """Texts, pairs and chats with the ids that the reference gives them, and an engine's own ids for the same."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -71,7 +72,8 @@ def choose_samples(tokenizer: Tokenizer, classifies: bool, lines: Iterable[Line]
             samples.append(Sample("pair", list(line.prompt)))
         elif line.prompt and isinstance(line.prompt[0], dict):
             samples.append(Sample("chat", line.prompt, line.params.get("tools")))
-    return samples
+    # Templates write tools in the order of their keys, and a formatter may sort a golden's.
+    return [Sample(**json.loads(json.dumps(asdict(sample), sort_keys=True))) for sample in samples]
 
 
 def tokenized(sample: Sample, tokenizer: Tokenizer) -> Sample:

@@ -7,13 +7,13 @@ from tests.support.checkpoints import CONFIGS, FIVE
 from tests.support.commands import llmc
 from tests.support.oracles import oracle
 
-_VARIANTS = ("llama-tied", "llama-scores", "internlm2-reward")  # they run no kernel that their families do not
+# Between them they take a check through every kernel and kind of step.
+_ON_CUDA = ("llama", *FIVE, "mistral", "qwen2", "qwen3", "gemma2", "mixtral", "bert")
 
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [(name, "cpu") for name in CONFIGS]
-    + [pytest.param(name, "cuda", marks=pytest.mark.kernels) for name in CONFIGS if name not in _VARIANTS],
+    [(name, "cpu") for name in CONFIGS] + [pytest.param(name, "cuda", marks=pytest.mark.kernels) for name in _ON_CUDA],
 )
 def test_float32(tiny, built, name, target):
     result = assert_passes(built(tiny(name), target), PROJECT / f"{name}.golden")

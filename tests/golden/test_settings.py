@@ -44,6 +44,12 @@ def test_the_right_settings_pass_on_any_day(chatting, built, recorded):
     assert compared == {"tokenizer": 5, "chat template": 4, "stop": 1, "pooling": 2} and not result["notes"]
 
 
+def test_a_formatter_may_sort_a_goldens_keys(tmp_path, chatting, built, recorded):
+    content = json.loads(recorded(chatting, "--max-tokens", 2).read_bytes())
+    (tmp_path / "sorted.golden").write_text(json.dumps(content, indent=4, sort_keys=True))
+    assert_passes(built(chatting), tmp_path / "sorted.golden")
+
+
 def _forget_tokenizer(folder):
     for path in folder.glob("tokenizer*"):
         path.unlink()
