@@ -15,6 +15,7 @@ from llmc.runtime.probe import Probe
 from llmc.runtime.readout import Deliver, EmbeddingReadout, RowsReadout, ScoresReadout
 from llmc.runtime.requests import GenerateRequest, ProbeRequest, ReadRequest, Request
 from llmc.text.prompts import PromptReader
+from llmc.weights.recipes import Array
 
 
 class Intake:
@@ -31,16 +32,19 @@ class Intake:
             jobs = [self._probe(request, deliver)]
         first = jobs[0]
         if not self._manifest.causal:
-            first.salt = None
+            first.salt, first.positions = None, self._positions(first.tokens)
         elif not self._options.prefix_caching:  # only the samples of one request then share blocks
             first.salt = secrets.token_bytes(16) if len(jobs) > 1 else None
         keys = update_keys(first, self._manifest.block_size)
         for job in jobs[1:]:
             job.salt, job.keys = first.salt, keys.copy()
-        if (unpositioned := self._manifest.unpositioned_token) is not None:
-            counted = np.array(first.tokens) != unpositioned
-            first.positions = np.cumsum(counted) * counted
         return jobs
+
+    def _positions(self, tokens: list[int]) -> Array | None:
+        if self._manifest.unpositioned_token is None:
+            return None
+        counted = np.array(tokens) != self._manifest.unpositioned_token
+        return np.cumsum(counted) * counted
 
     def _generations(self, request: GenerateRequest, deliver: Deliver) -> list[Job]:
         self._manifest.check_head("generate")
