@@ -63,6 +63,7 @@ FLAGS = {
     "serve": "--host --port --name --api-key --adapter --max-waiting --max-body-bytes --shutdown-seconds "
     f"{LOAD} {DRAFT}",
     "export": "-o --out --head --pooling --max-seq-len --lora --revision",
+    "eval": "--input --against --head --window --stride --truncate --device --threads --json",
     "doctor": "--json",
 }
 
