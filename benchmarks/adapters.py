@@ -50,7 +50,9 @@ def main() -> None:
             with llmc.load(folder, prefix_caching=False) as engine:
                 names = [str(seed) for seed in range(slots)]
                 for seed, name in enumerate(names):
-                    engine.load_adapter(name, write_adapter(Path(scratch) / name, checkpoint, seed=seed, rank=RANK))
+                    engine.load_adapter(
+                        name, write_adapter(Path(scratch) / name, checkpoint, seed=seed, rank=RANK)
+                    )
                 rates.append([decode_rate(engine, batch, names, given.steps) for batch in given.batch])
     print("| Batch | No slots, tokens/s | Eight adapters, tokens/s | Cost |\n| --- | --- | --- | --- |")
     for batch, plain, adapted in zip(given.batch, *rates, strict=True):

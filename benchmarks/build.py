@@ -68,7 +68,17 @@ def main(arguments: list[str] | None = None) -> None:
         write_checkpoint(model, json.loads(options.config.read_text()) if options.config else LLAMA_1B)
         size = (model / "model.safetensors").stat().st_size
         copying = ["cp", "-r", "--reflink=never", str(model), str(out)]
-        building = [sys.executable, "-m", "llmc", "build", str(model), "-o", str(out), "--target", options.target]
+        building = [
+            sys.executable,
+            "-m",
+            "llmc",
+            "build",
+            str(model),
+            "-o",
+            str(out),
+            "--target",
+            options.target,
+        ]
         runs = [(seconds(copying, out), seconds(building, out)) for _ in range(options.runs)]
     copy, build = map(statistics.median, zip(*runs, strict=True))
     print(f"{size / 2**30:.2f} GiB for {options.target}: copy {copy:.1f} s, build {build:.1f} s.")

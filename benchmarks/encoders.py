@@ -45,7 +45,9 @@ def onnx_runtime(model: SentenceTransformer, threads: int) -> Embed:
         raise RuntimeError("ONNX Runtime's optimiser did not fuse the attention of all six layers.")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it takes the next system's time
+    options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # or it takes the next system's time
     session = onnxruntime.InferenceSession(optimised.model.SerializeToString(), options)
 
     def embed(texts: list[str]) -> np.ndarray:
@@ -58,7 +60,9 @@ def onnx_runtime(model: SentenceTransformer, threads: int) -> Embed:
             ids = np.zeros(mask.shape, np.int64)
             ids[mask] = np.concatenate([encoded[row] for row in rows])
             feeds = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * ids}
-            typed = {given.name: feeds[given.name].astype(given.type[7:-1]) for given in session.get_inputs()}
+            typed = {
+                given.name: feeds[given.name].astype(given.type[7:-1]) for given in session.get_inputs()
+            }
             vectors[rows] = (mask[:, None].astype(np.float32) @ session.run(None, typed)[0])[:, 0]
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
@@ -85,7 +89,9 @@ def main() -> None:
         expected = model.encode(texts[:64])
         for name, embed in systems.items():  # which warms each up, too
             np.testing.assert_allclose(embed(texts[:64]), expected, rtol=0, atol=2e-4, err_msg=name)
-        times = interleaved({name: partial(embed, texts) for name, embed in systems.items()}, arguments.runs, True)
+        times = interleaved(
+            {name: partial(embed, texts) for name, embed in systems.items()}, arguments.runs, True
+        )
 
     report = Report(f"{threads} CPU threads, {chosen_set()}")
     work = f"MiniLM, {len(texts)} texts of mixed length"

@@ -25,7 +25,9 @@ _GAINS = {"int4": 2.2, "int8": 1.6, "fp8": 1.6}
 
 
 def _quantised_goal(format: str, plain_rate: float) -> str:
-    return f"{_GAINS[format] * plain_rate:.0f} tokens/s, which is {_GAINS[format]} times the unquantised rate"
+    return (
+        f"{_GAINS[format] * plain_rate:.0f} tokens/s, which is {_GAINS[format]} times the unquantised rate"
+    )
 
 
 def kernels(bench: Benchmark) -> None:
@@ -57,7 +59,9 @@ def quantised(bench: Benchmark) -> None:
         for format in _GAINS:
             goal = _quantised_goal(format, plain_decode)
             bench.decode(f"{LLAMA_8B} in {format}", bench.build(checkpoint, quantize=format), {1: goal})
-        bench.report.add(f"{LLAMA_8B}, fp8 prefill", "llmc", prefill() / plain_prefill, "times unquantised", "goal 1.4")
+        bench.report.add(
+            f"{LLAMA_8B}, fp8 prefill", "llmc", prefill() / plain_prefill, "times unquantised", "goal 1.4"
+        )
         bench.saturated(checkpoint, bench.build(checkpoint, quantize="fp8", kv_dtype="fp8"))
 
 
@@ -73,13 +77,20 @@ def llama_1b(bench: Benchmark) -> None:
 
 
 def pooling(bench: Benchmark) -> None:
-    for name, head, goal in [(f"{LLAMA_8B} classifier", "classify", 75), ("T5Gemma-2B encoder", "embed", 65)]:
+    for name, head, goal in [
+        (f"{LLAMA_8B} classifier", "classify", 75),
+        ("T5Gemma-2B encoder", "embed", 65),
+    ]:
         with bench.checkpoint(name) as checkpoint:
             bench.pooling(name, bench.build(checkpoint), head, goal)
 
 
 def families(bench: Benchmark) -> None:
-    for name, goal in {"Persimmon-8B": "90%", "InternLM2-1.8B": "80%", "Nemotron-49B, first 12 layers": "90%"}.items():
+    for name, goal in {
+        "Persimmon-8B": "90%",
+        "InternLM2-1.8B": "80%",
+        "Nemotron-49B, first 12 layers": "90%",
+    }.items():
         with bench.checkpoint(name) as checkpoint:
             bench.decode(name, bench.build(checkpoint), {1: goal})
 
@@ -92,7 +103,9 @@ def headline(bench: Benchmark) -> None:
         measure_speculation(bench, LLAMA_8B, checkpoint, folder)
         for format in ("int4", "fp8"):
             folder = bench.build(checkpoint, quantize=format)
-            bench.decode(f"{LLAMA_8B} in {format}", folder, {1: _quantised_goal(format, plain)}, max_batch_size=1)
+            bench.decode(
+                f"{LLAMA_8B} in {format}", folder, {1: _quantised_goal(format, plain)}, max_batch_size=1
+            )
     kernels(bench)
     with bench.checkpoint("Llama-3.2-1B") as checkpoint:
         bench.decode("Llama-3.2-1B", bench.build(checkpoint), {1: "85%"}, max_batch_size=1)
@@ -103,14 +116,18 @@ PARTS = {part.__name__: part for part in (*_IN_FULL, headline)}
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--out", type=Path, default=Path("results/gpu"))
     given = parser.parse_args(arguments)
     if unknown := set(given.parts) - PARTS.keys():
         parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
     if not torch.cuda.is_available() and not INTERPRETED:
-        parser.error("torch sees no GPU. With TRITON_INTERPRET=1 the benchmark is rehearsed on miniature models.")
+        parser.error(
+            "torch sees no GPU. With TRITON_INTERPRET=1 the benchmark is rehearsed on miniature models."
+        )
     with tempfile.TemporaryDirectory() as scratch:
         bench = Benchmark(Path(scratch))
         for name in given.parts or [part.__name__ for part in _IN_FULL]:

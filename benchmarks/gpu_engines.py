@@ -35,7 +35,9 @@ class Benchmark:
         self.scratch, self.real = scratch, torch.cuda.is_available()
         self.device, self.dtype = ("cuda", "bfloat16") if self.real else ("cpu", "float32")
         self.runs = 3 if self.real else 1
-        hardware = torch.cuda.get_device_name() if self.real else "No GPU: a rehearsal, whose figures mean nothing"
+        hardware = (
+            torch.cuda.get_device_name() if self.real else "No GPU: a rehearsal, whose figures mean nothing"
+        )
         self.report = Report(hardware)
         self.bandwidth = gpu_bandwidth(0) if self.real else host_bandwidth(1)
         self.product_rate = product_rate(self.size(8192), self.device, getattr(torch, self.dtype))
@@ -82,7 +84,10 @@ class Benchmark:
             for batch, goal in goals.items():
                 prompts = random_prompts(self.size(batch), length)
                 rates[batch] = rate = decode_rate(partial(greedy, engine), prompts, length, self.runs)
-                read = step_weight_bytes(folder, manifest) + batch * 1.5 * length * manifest.cache_bytes_per_token
+                read = (
+                    step_weight_bytes(folder, manifest)
+                    + batch * 1.5 * length * manifest.cache_bytes_per_token
+                )
                 share = f"{read * rate / batch / self.bandwidth:.0%} of bandwidth; goal {goal}"
                 self.report.add(f"{name}, decode at batch {batch}", "llmc", rate, "tokens/s", share)
         return rates
@@ -91,8 +96,12 @@ class Benchmark:
         prompts = random_prompts(self.size(batch), self.size(128))
         makers: dict[str, Callable[[], Generate]] = {
             "transformers": partial(peers.transformers_generate, checkpoint, self.device),
-            "transformers, static cache, compiled": partial(peers.transformers_generate, checkpoint, self.device, True),
-            "transformers, continuous batching": partial(peers.transformers_continuous, checkpoint, self.device),
+            "transformers, static cache, compiled": partial(
+                peers.transformers_generate, checkpoint, self.device, True
+            ),
+            "transformers, continuous batching": partial(
+                peers.transformers_continuous, checkpoint, self.device
+            ),
             "vLLM": partial(peers.vllm_generate, checkpoint),
         }
 
@@ -112,11 +121,18 @@ class Benchmark:
         rate = self.input_rate(folder, getattr(llmc.Engine, head))
         share = 2 * (manifest.parameters - tables) * rate / self.product_rate
         self.report.add(
-            f"{name}, {head}, 512 tokens", "llmc", rate, "tokens/s", f"{share:.0%} of the matrix rate; goal {goal}%"
+            f"{name}, {head}, 512 tokens",
+            "llmc",
+            rate,
+            "tokens/s",
+            f"{share:.0%} of the matrix rate; goal {goal}%",
         )
 
     def saturated(self, checkpoint: Path, folder: Path) -> None:
-        for length, requests, goal, published in [(128, 4096, "27,600", 27_569), (1000, 1024, "14,000", 15_270)]:
+        for length, requests, goal, published in [
+            (128, 4096, "27,600", 27_569),
+            (1000, 1024, "14,000", 15_270),
+        ]:
             work = f"{LLAMA_8B} with fp8 weights and cache, saturated, {length} in and out"
             prompts = random_prompts(self.size(requests), self.size(length))
             timing = partial(output_rate, prompts=prompts, tokens=self.size(length))
@@ -125,7 +141,9 @@ class Benchmark:
             if find_spec("vllm"):
                 peer = partial(_apart, partial(peers.vllm_generate, checkpoint, fp8=True), timing)
                 self.report.add_peer(work, "vLLM", peer, "tokens/s")
-            self.report.add(work, "TensorRT-LLM, published", published, "tokens/s", "one H100; not measured here")
+            self.report.add(
+                work, "TensorRT-LLM, published", published, "tokens/s", "one H100; not measured here"
+            )
 
 
 def greedy(engine: llmc.Engine, prompts: list[list[int]], tokens: int) -> object:

@@ -49,12 +49,19 @@ def _attention(
     positions = integers(context - new, context)
     slots = (table[:, positions // BLOCK] * BLOCK + positions % BLOCK).flatten()
     no_turn = (integers(DIM) < DIM // 2).float().repeat(len(k), 1)
-    batch = [x.int() for x in (integers(sequences + 1) * new, integers(sequences) * 0 + context, table, slots)]
+    batch = [
+        x.int() for x in (integers(sequences + 1) * new, integers(sequences) * 0 + context, table, slots)
+    ]
     flat_q = q.view(len(k), -1)
-    out, scratch = torch.empty_like(flat_q), torch.empty(max(q.nbytes, 8 << 20), dtype=torch.uint8, device=device)
+    out, scratch = (
+        torch.empty_like(flat_q),
+        torch.empty(max(q.nbytes, 8 << 20), dtype=torch.uint8, device=device),
+    )
     op = PagedAttention(HEADS, KV_HEADS, DIM, DIM**-0.5)
     ours = partial(op.launch, [out, cache], scratch, flat_q, k, v, no_turn, cache, *batch)
-    theirs = partial(scaled_dot_product_attention, q.transpose(1, 2), *kv, is_causal=new > 1, enable_gqa=True)
+    theirs = partial(
+        scaled_dot_product_attention, q.transpose(1, 2), *kv, is_causal=new > 1, enable_gqa=True
+    )
     ours()
     torch.testing.assert_close(out.view_as(q), theirs().transpose(1, 2), atol=2e-2, rtol=2e-2)
     return ours, theirs

@@ -39,7 +39,12 @@ def _write_head(folder: Path, target: Mapping[str, Any]) -> Path:
         "midlayer.mlp.down_proj": (hidden, inner),
         "lm_head": (vocabulary, hidden),
     }
-    norms = ("midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm")
+    norms = (
+        "midlayer.input_layernorm",
+        "midlayer.hidden_norm",
+        "midlayer.post_attention_layernorm",
+        "norm",
+    )
     weights = {name: torch.randn(shape) / shape[1] ** 0.5 for name, shape in matrices.items()}
     weights |= {name: torch.ones(hidden) for name in norms}
     tensors = {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()}

@@ -25,7 +25,13 @@ _SIZES = (
 
 def _config(architecture: str, model_type: str, *sizes: int | None, **more: Any) -> dict[str, Any]:
     named = dict(zip(_SIZES, sizes, strict=True))
-    return {"architectures": [architecture], "model_type": model_type, "max_position_embeddings": 8192, **named, **more}
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "max_position_embeddings": 8192,
+        **named,
+        **more,
+    }
 
 
 def _nemotron(*layers: tuple[int | None, float]) -> dict[str, Any]:
@@ -33,17 +39,25 @@ def _nemotron(*layers: tuple[int | None, float]) -> dict[str, Any]:
         {"attention": {"n_heads_in_group": group, "no_op": group is None}, "ffn": {"ffn_mult": width}}
         for group, width in layers
     ]
-    return _config("DeciLMForCausalLM", "nemotron-nas", 128256, 8192, None, len(blocks), 64, None, block_configs=blocks)
+    return _config(
+        "DeciLMForCausalLM", "nemotron-nas", 128256, 8192, None, len(blocks), 64, None, block_configs=blocks
+    )
 
 
 _8B = ("llama", 128256, 4096, 14336, 32, 32, 8)
 MODELS = {
     "Llama-3.1-8B": _config("LlamaForCausalLM", *_8B),
     "Llama-3.1-8B classifier": _config("LlamaForSequenceClassification", *_8B, pad_token_id=0),
-    "Llama-3.2-1B": _config("LlamaForCausalLM", "llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
-    "T5Gemma-2B encoder": _config("T5GemmaEncoderModel", "t5gemma", 256000, 2304, 9216, 26, 8, 4, head_dim=256),
+    "Llama-3.2-1B": _config(
+        "LlamaForCausalLM", "llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True
+    ),
+    "T5Gemma-2B encoder": _config(
+        "T5GemmaEncoderModel", "t5gemma", 256000, 2304, 9216, 26, 8, 4, head_dim=256
+    ),
     "Persimmon-8B": _config("PersimmonForCausalLM", "persimmon", 262144, 4096, 16384, 36, 64, 64),
-    "InternLM2-1.8B": _config("InternLM2ForCausalLM", "internlm2", 92544, 2048, 8192, 24, 16, 8, bias=False),
+    "InternLM2-1.8B": _config(
+        "InternLM2ForCausalLM", "internlm2", 92544, 2048, 8192, 24, 16, 8, bias=False
+    ),
     "Nemotron-49B, first 12 layers": _nemotron(
         (8, 2.625), *[(8, 5.25)] * 5, *[(None, 2.625)] * 2, *[(8, 5.25)] * 3, (None, 3.28125)
     ),
@@ -57,7 +71,13 @@ def first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
 
 def miniature(config: dict[str, Any]) -> dict[str, Any]:
     sizes = {"vocab_size": 128, "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 8}
-    return {**first_layers(config, 1), **sizes, "num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 64}
+    return {
+        **first_layers(config, 1),
+        **sizes,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "max_position_embeddings": 64,
+    }
 
 
 def write_random(folder: Path, config: dict[str, Any], device: str) -> Path:
@@ -72,7 +92,9 @@ def write_random(folder: Path, config: dict[str, Any], device: str) -> Path:
         shapes = {name.removeprefix("model."): shape for name, shape in shapes.items()}
     folder.mkdir(parents=True)
     torch.manual_seed(0)
-    files = {name: f"model-{index:05}-of-{len(shapes):05}.safetensors" for index, name in enumerate(shapes, 1)}
+    files = {
+        name: f"model-{index:05}-of-{len(shapes):05}.safetensors" for index, name in enumerate(shapes, 1)
+    }
     for name, shape in shapes.items():
         noise = torch.randn(shape, dtype=torch.bfloat16, device=device)
         is_gain = name.endswith("weight") and "Gemma" not in architecture.name

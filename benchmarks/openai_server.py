@@ -23,7 +23,11 @@ TARGETS = {"server_share": 0.95, "schema_share": 0.9}
 SCHEMA_BATCH = 8
 PERSON = {
     "type": "object",
-    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["cook", "pilot"]}},
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer"},
+        "role": {"enum": ["cook", "pilot"]},
+    },
     "required": ["name", "age", "role"],
     "additionalProperties": False,
 }
@@ -35,7 +39,9 @@ async def stream(url, body):
     address, content = urlsplit(url), json.dumps(body).encode()
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
-    writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content)
+    writer.write(
+        f"{head}Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
+    )
     reply = await reader.read()
     writer.close()
     events = [line.removeprefix(b"data: ") for line in reply.splitlines() if line.startswith(b"data: {")]
@@ -62,16 +68,22 @@ def median_rates(ways, runs):
 @click.option("--runs", type=click.IntRange(1), default=3)
 def main(folder, streams, input_tokens, output_tokens, runs):
     prompts = np.random.RandomState(0).randint(3, 127, (streams, input_tokens)).tolist()
-    chats = [[{"role": "user", "content": f"List the people of ship {n} as JSON."}] for n in range(SCHEMA_BATCH)]
+    chats = [
+        [{"role": "user", "content": f"List the people of ship {n} as JSON."}] for n in range(SCHEMA_BATCH)
+    ]
     pool = streams * (input_tokens + output_tokens + 128)
 
     def in_process(given, **params):
-        return sum(len(sample.token_ids) for sample in engine.generate(given, max_tokens=output_tokens, **params))
+        return sum(
+            len(sample.token_ids) for sample in engine.generate(given, max_tokens=output_tokens, **params)
+        )
 
     async def through_server():
         body = {"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return sum(await asyncio.gather(*(stream(server.url, body | {"prompt": prompt}) for prompt in prompts)))
+        return sum(
+            await asyncio.gather(*(stream(server.url, body | {"prompt": prompt}) for prompt in prompts))
+        )
 
     ways = {
         "python": lambda: in_process(prompts, ignore_eos=True),
@@ -84,7 +96,10 @@ def main(folder, streams, input_tokens, output_tokens, runs):
         llmc.load(folder, kv_cache_tokens=pool, prefix_caching=False) as engine,
     ):
         rates = median_rates(ways, runs)
-    shares = {"server_share": rates["server"] / rates["python"], "schema_share": rates["schema"] / rates["free"]}
+    shares = {
+        "server_share": rates["server"] / rates["python"],
+        "schema_share": rates["schema"] / rates["free"],
+    }
     print(json.dumps({name: round(value, 3) for name, value in (rates | shares).items()}))
     sys.exit(any(shares[name] < target for name, target in TARGETS.items()))
 

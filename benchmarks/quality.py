@@ -53,7 +53,9 @@ def passages(checkpoint: Path, text: str, count: int, length: int) -> list[list[
     tokens = transformers.AutoTokenizer.from_pretrained(checkpoint)(text, verbose=False)["input_ids"]
     if len(tokens) < count * length:
         raise SystemExit(f"The text has {len(tokens)} tokens, and {count} passages need {count * length}.")
-    return [tokens[start : start + length] for start in np.linspace(0, len(tokens) - length, count, dtype=int)]
+    return [
+        tokens[start : start + length] for start in np.linspace(0, len(tokens) - length, count, dtype=int)
+    ]
 
 
 def docstrings() -> str:
@@ -107,7 +109,9 @@ def genai_int4(python: str, checkpoint: Path, folder: Path) -> Logits:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to use instead")
@@ -121,10 +125,16 @@ def main() -> None:
     warnings.simplefilter("ignore", LlmcWarning)
 
     checkpoint = locate_checkpoint(options.model, None)
-    text = options.text.read_text("utf-8-sig") if options.text else "\n".join(topics[key] for key in sorted(topics))
+    text = (
+        options.text.read_text("utf-8-sig")
+        if options.text
+        else "\n".join(topics[key] for key in sorted(topics))
+    )
     prompts = passages(checkpoint, text, options.passages, options.length)
     source = options.text or f"the language reference of Python {platform.python_version()}"
-    print(f"{options.model} on {options.target}: {options.passages} x {options.length} tokens of {source}\n")
+    print(
+        f"{options.model} on {options.target}: {options.passages} x {options.length} tokens of {source}\n"
+    )
     print("| Build | File, MiB | Bits a weight | Mean KL, nats | Perplexity | Top-1 agreement |")
     print("| --- " * 6 + "|")
     with tempfile.TemporaryDirectory() as name:

@@ -8,7 +8,16 @@ from importlib import metadata
 from itertools import groupby
 from pathlib import Path
 
-_PACKAGES = {"llmc", "onnxruntime", "onnxruntime-genai", "openvino-genai", "torch", "transformers", "triton", "vllm"}
+_PACKAGES = {
+    "llmc",
+    "onnxruntime",
+    "onnxruntime-genai",
+    "openvino-genai",
+    "torch",
+    "transformers",
+    "triton",
+    "vllm",
+}
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,13 @@ class Report:
         self.add(work, system, None, "", f"not measured: {' '.join(repr(error).split())[:120]}")
 
     def write(self, stem: Path) -> None:
-        names = {one.name.lower().replace("_", "-"): one.version for one in metadata.distributions() if one.name}
+        names = {
+            one.name.lower().replace("_", "-"): one.version for one in metadata.distributions() if one.name
+        }
         versions = {name: names[name] for name in sorted(_PACKAGES & names.keys())}
-        setting = f"{self.hardware}; " + ", ".join(f"{name} {version}" for name, version in versions.items())
+        setting = f"{self.hardware}; " + ", ".join(
+            f"{name} {version}" for name, version in versions.items()
+        )
         table = "\n".join(
             [setting, "", "| Work | System | Figure | Note |", "| --- " * 4 + "|", *map(_row, self.figures)]
         )
@@ -56,14 +69,20 @@ class Report:
         import matplotlib.figure
 
         measured = [figure for figure in self.figures if figure.value is not None]
-        groups = [(key, list(group)) for key, group in groupby(measured, lambda one: f"{one.work} ({one.unit})")]
+        groups = [
+            (key, list(group)) for key, group in groupby(measured, lambda one: f"{one.work} ({one.unit})")
+        ]
         heights = [len(group) + 2 for _, group in groups]
         page = matplotlib.figure.Figure((9, 0.3 * sum(heights) + 0.5), layout="constrained")
         page.suptitle(self.hardware)
-        panels = page.subplots(len(groups), squeeze=False, height_ratios=[len(group) for _, group in groups])[:, 0]
+        panels = page.subplots(
+            len(groups), squeeze=False, height_ratios=[len(group) for _, group in groups]
+        )[:, 0]
         for axes, (title, group) in zip(panels, groups, strict=True):
             colours = ["tab:blue" if figure.system.startswith("llmc") else "silver" for figure in group]
-            bars = axes.barh([figure.system for figure in group], [figure.value for figure in group], color=colours)
+            bars = axes.barh(
+                [figure.system for figure in group], [figure.value for figure in group], color=colours
+            )
             axes.bar_label(bars, fmt=_number, padding=3)
             axes.set_title(title, loc="left", fontsize="medium")
             axes.set_xticks([])

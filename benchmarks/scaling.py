@@ -60,7 +60,12 @@ def measure_host(report: Report) -> None:
         _step(scheduler)
     steps = [_step(scheduler) for _ in range(256)]
     for name, times in zip(("scheduler", "batch assembly"), zip(*steps, strict=True), strict=True):
-        report.add("A step with 256 running and 10,000 waiting", f"llmc {name}", 1000 * sum(times) / len(times), "ms")
+        report.add(
+            "A step with 256 running and 10,000 waiting",
+            f"llmc {name}",
+            1000 * sum(times) / len(times),
+            "ms",
+        )
     base_seconds, base_bytes = min(seconds(_drain) for _ in range(3)), _peak_bytes(_drain)
     larger: dict[str, Callable[[], None]] = {
         "requests": lambda: _drain(requests=5120),
@@ -69,6 +74,9 @@ def measure_host(report: Report) -> None:
     }
     for name, work in larger.items():
         report.add(
-            f"Ten times the {name}", "llmc host time", min(seconds(work) for _ in range(3)) / base_seconds, "times"
+            f"Ten times the {name}",
+            "llmc host time",
+            min(seconds(work) for _ in range(3)) / base_seconds,
+            "times",
         )
         report.add(f"Ten times the {name}", "llmc host memory", _peak_bytes(work) / base_bytes, "times")

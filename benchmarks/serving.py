@@ -61,7 +61,10 @@ def make_cases(engine, count=160):
                 params = {"max_tokens": 150, "n": 8, "ignore_eos": True}
             params |= rng.choice([{}, {"temperature": 0.8, "seed": index}, {"repetition_penalty": 1.2}])
             inputs = {"input_ids": prompt, "sampling_parameters": params, "stream": rng.random() < 0.5}
-            alone = [(completion.text, completion.token_ids) for completion in engine.generate([prompt], **params)]
+            alone = [
+                (completion.text, completion.token_ids)
+                for completion in engine.generate([prompt], **params)
+            ]
             cases.append(Case("generate", inputs | {"return_output_ids": True}, alone))
     return cases
 
@@ -88,7 +91,12 @@ async def is_right(client, model, case):
     return case.alone == [
         (
             "".join(response["text_output"][sample] for response in responses),
-            [token for response in responses for token in response["output_ids"][sample].tolist() if token >= 0],
+            [
+                token
+                for response in responses
+                for token in response["output_ids"][sample].tolist()
+                if token >= 0
+            ],
         )
         for sample in range(len(case.alone))
     ]
@@ -98,7 +106,11 @@ async def outcome(client, model, cases, number):
     rng = random.Random(number)
     if number % 5 == 0:
         params = {"max_tokens": 200, "ignore_eos": True}
-        inputs = {"input_ids": [3 + number % 300] * 30, "sampling_parameters": params, "stream": number % 2 == 0}
+        inputs = {
+            "input_ids": [3 + number % 300] * 30,
+            "sampling_parameters": params,
+            "stream": number % 2 == 0,
+        }
         try:
             await asyncio.wait_for(generate(client, model, inputs), rng.uniform(0, 0.3))
         except TimeoutError:  # it was waiting, being prefilled or decoding, as chance had it
@@ -136,9 +148,13 @@ def load(server, model, engine, requests=2000, clients=64):
     asyncio.run(all_clients())
     after = server.settled_metrics(model)
     return {
-        **{name: outcomes[name] for name in ("right", "cancelled", "outran_cancel", "refused", "wrong", "hung")},
         **{
-            name: int(after[f"{name}_total"] - before[f"{name}_total"]) for name in ("preemptions", "prefix_hit_tokens")
+            name: outcomes[name]
+            for name in ("right", "cancelled", "outran_cancel", "refused", "wrong", "hung")
+        },
+        **{
+            name: int(after[f"{name}_total"] - before[f"{name}_total"])
+            for name in ("preemptions", "prefix_hit_tokens")
         },
         "cache_tokens_held": int(after["cache_tokens_used"]),
         "memory_growth_bytes": memory[-1] - memory[0] if len(memory) == 2 else None,
@@ -168,8 +184,12 @@ def main():
 def load_command(requests, clients):
     """Mixed requests to a tiny model, a fifth of them cancelled and a twentieth malformed."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = llmc.build(write_text_checkpoint(Path(scratch, "checkpoint")), Path(scratch, "engine"), "cpu")
-        repository = export(folder, Path(scratch, "models"), f"--kv-cache-tokens={POOL_TOKENS}", "--threads=1")
+        folder = llmc.build(
+            write_text_checkpoint(Path(scratch, "checkpoint")), Path(scratch, "engine"), "cpu"
+        )
+        repository = export(
+            folder, Path(scratch, "models"), f"--kv-cache-tokens={POOL_TOKENS}", "--threads=1"
+        )
         with running_server(repository) as server, llmc.load(folder, threads=1) as engine:
             figures = load(server, "model", engine, requests, clients)
     print(json.dumps(figures))
@@ -181,20 +201,29 @@ def load_command(requests, clients):
 @click.option("--requests", type=click.IntRange(1, 1024), default=16, help="Sent together.")
 @click.option("--input-tokens", type=click.IntRange(1), default=128)
 @click.option("--output-tokens", type=click.IntRange(1), default=64)
-@click.option("--runs", type=click.IntRange(1), default=5, help="The median is reported, after one run to warm up.")
+@click.option(
+    "--runs", type=click.IntRange(1), default=5, help="The median is reported, after one run to warm up."
+)
 def throughput(folder, requests, input_tokens, output_tokens, runs):
     """Output tokens a second on the same random prompts, with the ways of asking taking turns."""
-    params, pool = {"max_tokens": output_tokens, "ignore_eos": True}, requests * (input_tokens + output_tokens + 64)
+    params, pool = (
+        {"max_tokens": output_tokens, "ignore_eos": True},
+        requests * (input_tokens + output_tokens + 64),
+    )
     prompts = np.random.RandomState(0).randint(3, 127, (requests, input_tokens)).tolist()
 
     async def through_server(stream):
         shared = {"sampling_parameters": params, "stream": stream, "return_num_output_tokens": True}
         async with grpc.InferenceServerClient(server.grpc_address) as client:
-            replies = await asyncio.gather(*(generate(client, "model", {"input_ids": p, **shared}) for p in prompts))
+            replies = await asyncio.gather(
+                *(generate(client, "model", {"input_ids": p, **shared}) for p in prompts)
+            )
         return sum(int(response["num_output_tokens"][0]) for responses in replies for response in responses)
 
     ways = {
-        "python": lambda: sum(len(completion.token_ids) for completion in engine.generate(prompts, **params)),
+        "python": lambda: sum(
+            len(completion.token_ids) for completion in engine.generate(prompts, **params)
+        ),
         "server": lambda: asyncio.run(through_server(False)),
         "server_streamed": lambda: asyncio.run(through_server(True)),
     }

@@ -60,7 +60,9 @@ CASES = {
 
 def decode(runtime: Runtime, case: Case) -> tuple[float, list[list[int]]]:
     """Tokens a second from the first token on, and the tokens."""
-    handles = runtime.submit_all([GenerateRequest(prompt, case.params, stream=True) for prompt in case.prompts])
+    handles = runtime.submit_all(
+        [GenerateRequest(prompt, case.params, stream=True) for prompt in case.prompts]
+    )
     streams = list(map(iter, handles))
     first = next(streams[0]).token_ids
     start = time.perf_counter()
@@ -72,7 +74,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(CASES)}")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--engines", type=Path, default=Path("engines"), help="where built engines are kept")
+    parser.add_argument(
+        "--engines", type=Path, default=Path("engines"), help="where built engines are kept"
+    )
     arguments = parser.parse_args()
 
     @cache
@@ -81,13 +85,24 @@ def main() -> None:
         model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
         return folder if folder.exists() else llmc.build(model, folder, "cpu", quantize=quantize)
 
-    print("| Model | Work | Draft | Plain, tokens/s | With the draft | Ratio | Accepted |\n" + "| --- " * 7 + "|")
+    print(
+        "| Model | Work | Draft | Plain, tokens/s | With the draft | Ratio | Accepted |\n"
+        + "| --- " * 7
+        + "|"
+    )
     for case in (CASES[part] for part in arguments.parts or CASES):
         with ExitStack() as stack:
-            drafts = [None, *(name if name == "ngram" else str(engine(name, "int4")) for name in case.drafts)]
-            options = [LoadOptions(draft=draft, kv_cache_tokens=8192, prefix_caching=False) for draft in drafts]
+            drafts = [
+                None,
+                *(name if name == "ngram" else str(engine(name, "int4")) for name in case.drafts),
+            ]
+            options = [
+                LoadOptions(draft=draft, kv_cache_tokens=8192, prefix_caching=False) for draft in drafts
+            ]
             runtimes = [stack.enter_context(Runtime(engine(case.size), one)) for one in options]
-            rounds = [[decode(runtime, case) for runtime in runtimes] for _ in range(arguments.runs)]  # in turns
+            rounds = [
+                [decode(runtime, case) for runtime in runtimes] for _ in range(arguments.runs)
+            ]  # in turns
             if any(tokens != rounds[0][0][1] for results in rounds for _, tokens in results):
                 raise SystemExit(f"A draft changed the tokens of: {case.work}")
             plain, *speeds = (median(speed for speed, _ in runs) for runs in zip(*rounds, strict=True))

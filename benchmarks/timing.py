@@ -24,12 +24,16 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(works: Mapping[str, Callable[[], object]], runs: int, warm: bool = False) -> dict[str, float]:
+def interleaved(
+    works: Mapping[str, Callable[[], object]], runs: int, warm: bool = False
+) -> dict[str, float]:
     """Median seconds of each, taken in turns so that a machine's drift hits all alike.
 
     Unless they are `warm`, one more turn comes first and is not counted.
     """
-    turns = [{name: seconds(work) for name, work in works.items()} for _ in range(runs + (not warm))][-runs:]
+    turns = [{name: seconds(work) for name, work in works.items()} for _ in range(runs + (not warm))][
+        -runs:
+    ]
     return {name: median(turn[name] for turn in turns) for name in works}
 
 
@@ -56,7 +60,9 @@ def served(systems: Mapping[str, Serve], requests: Requests, runs: int) -> dict[
 
 def decode_rate(generate: Generate, prompts: list[list[int]], tokens: int, runs: int = 3) -> float:
     """Tokens a second after the first: a call that stops at the first token is subtracted."""
-    times = interleaved({"all": lambda: generate(prompts, tokens), "first": lambda: generate(prompts, 1)}, runs)
+    times = interleaved(
+        {"all": lambda: generate(prompts, tokens), "first": lambda: generate(prompts, 1)}, runs
+    )
     return len(prompts) * (tokens - 1) / (times["all"] - times["first"])
 
 

@@ -76,7 +76,9 @@ def largest_errors(models: dict[str, str], rounding: str, options: dict, engine:
 def main(roundings: tuple[str, ...]) -> None:
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
-        tiny = {name: str(write_checkpoint(Path(scratch) / name, CONFIGS[name])) for name in ("llama", *FIVE)}
+        tiny = {
+            name: str(write_checkpoint(Path(scratch) / name, CONFIGS[name])) for name in ("llama", *FIVE)
+        }
         sharp = {
             f"sharp-{name}-{seed}": sharpened(Path(scratch), name, seed)
             for name in ("llama", "mistral")
@@ -84,7 +86,11 @@ def main(roundings: tuple[str, ...]) -> None:
         }
         for rounding in roundings or BUILDS:
             for options in BUILDS[rounding]:
-                for group, models in {"tiny": tiny, "sharp": sharp, "SmolLM2": {"smollm2": SMOLLM2}}.items():
+                for group, models in {
+                    "tiny": tiny,
+                    "sharp": sharp,
+                    "SmolLM2": {"smollm2": SMOLLM2},
+                }.items():
                     errors = largest_errors(models, rounding, options, Path(scratch) / "engine")
                     figures = "  ".join(f"{key} {value:.1e}" for key, value in errors.items())
                     print(f"{rounding:16}{options.get('target', 'cpu'):6}{group:9}{figures}", flush=True)

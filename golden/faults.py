@@ -50,7 +50,11 @@ def with_error(tensors: dict[str, np.ndarray], names: list[str], kind: str) -> d
     rng, changed = np.random.default_rng(0), {}
     for name in names:
         values = tensors[name].astype(np.float32)
-        error = values if kind == "scale" else rng.standard_normal(values.shape, np.float32) * np.mean(values**2) ** 0.5
+        error = (
+            values
+            if kind == "scale"
+            else rng.standard_normal(values.shape, np.float32) * np.mean(values**2) ** 0.5
+        )
         changed[name] = (values + 0.03 * error).astype(tensors[name].dtype)
     return tensors | changed
 
@@ -68,7 +72,9 @@ def faults_of(model: str, tensors: dict[str, np.ndarray]) -> Iterator[tuple[list
 def stage_of(name: str) -> str:
     if found := _LAYER.search(name):
         return f"layer {found[1]}"
-    return "embedding" if "embed" in name else "scores" if "classifi" in name or "pooler" in name else "logits"
+    return (
+        "embedding" if "embed" in name else "scores" if "classifi" in name or "pooler" in name else "logits"
+    )
 
 
 def checked(model: str, tensors: dict[str, np.ndarray], golden: Golden, target: str, dtype: str) -> Report:
@@ -78,7 +84,9 @@ def checked(model: str, tensors: dict[str, np.ndarray], golden: Golden, target: 
         if model in CONFIGS:
             write_checkpoint(folder, CONFIGS[model], tensors)
         else:
-            shutil.copytree(locate_checkpoint(SMOLLM2, None), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+            shutil.copytree(
+                locate_checkpoint(SMOLLM2, None), folder, ignore=shutil.ignore_patterns("*.safetensors")
+            )
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         engine = llmc.build(folder, Path(scratch) / "engine", target, dtype, max_seq_len=64)
         tolerance = "bfloat16" if dtype == "float32" else None
@@ -122,14 +130,18 @@ def execute_on_cpu() -> None:
 @click.argument("models", nargs=-1, type=click.Choice([*FIVE, "smollm2"]))
 @click.option("--dtype", "dtypes", multiple=True, default=["float16", "bfloat16"])
 @click.option("--seeds", default=20)
-@click.option("--code", type=click.Path(exists=True, path_type=Path), help="The upstream code of the named model.")
+@click.option(
+    "--code", type=click.Path(exists=True, path_type=Path), help="The upstream code of the named model."
+)
 @click.option("--reference-python")
 def main(
     models: tuple[str, ...], dtypes: tuple[str, ...], seeds: int, code: Path | None, reference_python: str
 ) -> None:
     if not gpu_is_visible():
         execute_on_cpu()
-    print("| Model | Type | Scaled | With noise | Least bias / limit | Misnamed | False alarms | Most bias / limit |")
+    print(
+        "| Model | Type | Scaled | With noise | Least bias / limit | Misnamed | False alarms | Most bias / limit |"
+    )
     for model in models or [*(name for name in FIVE if name not in OWN_CODE), "smollm2"]:
         is_tiny, tensors = model in CONFIGS, tensors_of(model)
         goldens = [
@@ -140,8 +152,13 @@ def main(
         for dtype in dtypes:
             tallies = {kind: Tally() for kind in KINDS}
             for names, kind in faults_of(model, tensors):
-                tallies[kind].add(checked(model, with_error(tensors, names, kind), golden, "cuda", dtype), names)
-            correct = [checked(model, tensors_of(model, seed), one, "cuda", dtype) for seed, one in enumerate(goldens)]
+                tallies[kind].add(
+                    checked(model, with_error(tensors, names, kind), golden, "cuda", dtype), names
+                )
+            correct = [
+                checked(model, tensors_of(model, seed), one, "cuda", dtype)
+                for seed, one in enumerate(goldens)
+            ]
             cells = [
                 *(f"{tally.caught} of {tally.planted}" for tally in tallies.values()),
                 f"{min(tally.least_share for tally in tallies.values()):.2f}",

@@ -16,7 +16,14 @@ from llmc.golden.golden_file import Golden, encode
 from llmc.golden.record import record_checkpoint
 from llmc.golden.reference import ReferenceOptions
 from llmc.golden.subject import Subject
-from tests.support.checkpoints import CONFIGS, FIVE, SMOLLM2, random_prompts, random_tensors, write_checkpoint
+from tests.support.checkpoints import (
+    CONFIGS,
+    FIVE,
+    SMOLLM2,
+    random_prompts,
+    random_tensors,
+    write_checkpoint,
+)
 
 FOLDER = Path(__file__).parent
 OWN_CODE = ("decilm", "internlm2")
@@ -37,7 +44,9 @@ def named(prompts: list) -> dict[str, Line]:
 def record_tiny(name: str, code: Path | None = None, python: str | None = None, seed: int = 0) -> Golden:
     """Two short prompts, for the interpreter's sake. The longer crosses the windows, and decodes into a new block."""
     values, prompts = CONFIGS[name], random_prompts(3, 16, seed=seed)
-    if marker := values.get("reward_token_id", "classification_out_size" in values and values["eos_token_id"]):
+    if marker := values.get(
+        "reward_token_id", "classification_out_size" in values and values["eos_token_id"]
+    ):
         prompts = [[*prompt[:-1], marker] for prompt in prompts]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / name
@@ -57,13 +66,23 @@ def record_smollm2(short: bool, seed: int = 0) -> Golden:
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
-@click.option("--code", type=click.Path(exists=True, path_type=Path), help="The upstream code of the named models.")
+@click.option(
+    "--code", type=click.Path(exists=True, path_type=Path), help="The upstream code of the named models."
+)
 @click.option("--reference-python")
 def main(names: tuple[str, ...], code: Path | None, reference_python: str | None) -> None:
-    for name in names or ["smollm2", "smollm2-short", *(name for name in CONFIGS if not name.startswith(OWN_CODE))]:
+    for name in names or [
+        "smollm2",
+        "smollm2-short",
+        *(name for name in CONFIGS if not name.startswith(OWN_CODE)),
+    ]:
         is_tiny = name in CONFIGS
-        golden = record_tiny(name, code, reference_python) if is_tiny else record_smollm2(name.endswith("short"))
-        (FOLDER / f"{name}.golden").write_bytes(encode(golden if name in _ALONE else replace(golden, isolated=None)))
+        golden = (
+            record_tiny(name, code, reference_python) if is_tiny else record_smollm2(name.endswith("short"))
+        )
+        (FOLDER / f"{name}.golden").write_bytes(
+            encode(golden if name in _ALONE else replace(golden, isolated=None))
+        )
 
 
 if __name__ == "__main__":

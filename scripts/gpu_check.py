@@ -38,21 +38,38 @@ def stages(out: Path, rehearse: bool) -> list[Stage]:
         tests += ["-n", str(min(12, len(os.sched_getaffinity(0)))), "--maxschedchunk", "2"]
     llmc = "from llmc.cli import main; main()"
     if rehearse:
-        tests += ["-p", "tests.ptx.plugin", "--ignore", "tests/backends/parallel"]  # the stand-in has no NCCL
+        tests += [
+            "-p",
+            "tests.ptx.plugin",
+            "--ignore",
+            "tests/backends/parallel",
+        ]  # the stand-in has no NCCL
         llmc = f"from tests.ptx import gpu; gpu.install(); {llmc}"
     interpreted = {"TRITON_INTERPRET": "1"} if rehearse else {}
     return [
         Stage("doctor", 0.17, ["-c", llmc, "doctor"], {}),
         Stage("tests", 0.55, tests, {}),
-        Stage("benchmarks", 1.0, ["-m", "benchmarks.gpu", "headline", "--out", str(out / "benchmarks")], interpreted),
+        Stage(
+            "benchmarks",
+            1.0,
+            ["-m", "benchmarks.gpu", "headline", "--out", str(out / "benchmarks")],
+            interpreted,
+        ),
     ]
 
 
 def run(stage: Stage, log: Path, seconds: float) -> str:
     """Returns passed, failed or unfinished."""
     with log.open("w") as file, tempfile.TemporaryDirectory() as scratch:
-        environment = {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "TMPDIR": scratch, **stage.environment}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
+        environment = {
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            "TMPDIR": scratch,
+            **stage.environment,
+        }
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")])
+        )
         process = subprocess.Popen(
             [sys.executable, *stage.arguments],
             cwd=PROJECT,
@@ -78,8 +95,12 @@ def findings(stage: Stage, log: Path, status: str) -> str:
     text = log.read_text(errors="replace")
     if stage.name == "tests":  # from the lines of single tests, since a stopped run has no summary
         lines = re.findall(r"^.*::.*$", text.partition("short test summary")[0], re.MULTILINE)
-        outcomes = {line: found[0] for line in lines if (found := re.search("PASSED|FAILED|ERROR|SKIPPED", line))}
-        counts = ", ".join(f"{count} {outcome.lower()}" for outcome, count in Counter(outcomes.values()).items())
+        outcomes = {
+            line: found[0] for line in lines if (found := re.search("PASSED|FAILED|ERROR|SKIPPED", line))
+        }
+        counts = ", ".join(
+            f"{count} {outcome.lower()}" for outcome, count in Counter(outcomes.values()).items()
+        )
         failures = [line for line, outcome in outcomes.items() if outcome in ("FAILED", "ERROR")]
         return "\n".join([counts or text[-2000:], *failures[:30]])
     if stage.name == "benchmarks":
@@ -89,11 +110,15 @@ def findings(stage: Stage, log: Path, status: str) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--out", type=Path, default=PROJECT / "results" / "gpu-check")
     parser.add_argument("--minutes", type=float, default=9)
     parser.add_argument("--only", nargs="+", choices=("doctor", "tests", "benchmarks"))
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU: on the stand-in and the interpreter")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="without a GPU: on the stand-in and the interpreter"
+    )
     given = parser.parse_args()
     start, out = time.monotonic(), given.out.resolve()
     sees_gpu = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]

@@ -40,7 +40,15 @@ def keep_installed(folder: Path) -> None:
 
 
 def pip_install(target: Path, *requirements: str) -> None:
-    command = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+        "--no-deps",
+    ]
     done = subprocess.run([*command, "--target", target, *requirements], stdout=sys.stderr, check=False)
     if done.returncode:
         raise LlmcError(f"pip could not install {' '.join(requirements)}; its message is above.")
@@ -49,7 +57,9 @@ def pip_install(target: Path, *requirements: str) -> None:
 def install() -> None:
     """The server, and a Python for its models that sees numpy 1 first and the caller's packages after it."""
     if sys.platform != "linux" or PYTHON not in ("3.11", "3.12"):
-        raise LlmcError("This server needs Linux and Python 3.11 or 3.12. Elsewhere, use the repository's Dockerfile.")
+        raise LlmcError(
+            "This server needs Linux and Python 3.11 or 3.12. Elsewhere, use the repository's Dockerfile."
+        )
     with suppress(AlreadyInstalled), staged_folder(HOME, keep_installed) as home:
         print(f"Installing {SERVER} into {HOME}", file=sys.stderr)
         pip_install(home / "wheel", SERVER)
@@ -78,7 +88,10 @@ def raise_stack_limit() -> None:
     size = max(soft, STACK_KIB << 10)
     if 0 <= hard < size:
         size = hard
-        print(f"Warning: an HTTP body of {size >> 21} MiB will end the server. Raise `ulimit -Hs`.", file=sys.stderr)
+        print(
+            f"Warning: an HTTP body of {size >> 21} MiB will end the server. Raise `ulimit -Hs`.",
+            file=sys.stderr,
+        )
     resource.setrlimit(resource.RLIMIT_STACK, (size, hard))
 
 
@@ -108,12 +121,16 @@ def serve(repository: Path, options: list[str]) -> NoReturn:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("repository", nargs="?", type=Path, help="a folder that `llmc triton` wrote")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="passed to tritonserver")
     arguments = parser.parse_args()
     if arguments.repository and not arguments.repository.is_dir():
-        parser.error(f"{arguments.repository} is not a folder. Write one with `llmc triton DIR -o REPOSITORY`.")
+        parser.error(
+            f"{arguments.repository} is not a folder. Write one with `llmc triton DIR -o REPOSITORY`."
+        )
     try:
         install()
     except LlmcError as error:

@@ -16,7 +16,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=50, phases=[Phase.explicit, Phase.generate]
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

@@ -13,7 +13,9 @@ def figures(stem):
     assert stem.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert "| Work | System |" in stem.with_suffix(".md").read_text()
     found = json.loads(stem.with_suffix(".json").read_text())["figures"]
-    return {figure["work"] for figure in found if figure["system"] == "llmc" and figure["value"] is not None}
+    return {
+        figure["work"] for figure in found if figure["system"] == "llmc" and figure["value"] is not None
+    }
 
 
 def test_cpu(tmp_path, tiny, monkeypatch):
@@ -22,7 +24,12 @@ def test_cpu(tmp_path, tiny, monkeypatch):
     folders = ["--model", str(tiny("llama")), "--cache", str(tmp_path), "--out", str(tmp_path / "cpu")]
     cpu.main(["small", "mixed", "long", "--peers", "", *sizes, *folders])
     works = {work.partition(", ")[2] for work in figures(tmp_path / "cpu")}
-    assert {"16 bits, batch 8", "int8, batch 1, decode", "int4, 32 mixed requests", "16 bits, 40 in, prefill"} <= works
+    assert {
+        "16 bits, batch 8",
+        "int8, batch 1, decode",
+        "int4, 32 mixed requests",
+        "16 bits, 40 in, prefill",
+    } <= works
 
 
 def test_cpu_times_no_engine_that_fails_its_golden(tmp_path, tiny):

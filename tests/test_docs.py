@@ -40,9 +40,13 @@ def test_examples_run(examples, page):
         if language == "python":
             exec(code, names)
             continue
-        for program, *arguments in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
+        for program, *arguments in filter(
+            None, (shlex.split(line, comments=True) for line in code.splitlines())
+        ):
             if program == "make":  # CI runs these itself, the demo as `test-demo`
-                assert set(arguments) <= set((ROOT / ".ci/run").read_text().replace("test-demo", "demo").split())
+                assert set(arguments) <= set(
+                    (ROOT / ".ci/run").read_text().replace("test-demo", "demo").split()
+                )
             else:
                 done = llmc(*arguments)
                 assert (program, done.status) == ("llmc", 0), done.err

@@ -36,13 +36,24 @@ def test_installed_commands(tmp_path, talking, form):
             run("git", "-c", "user.name=llmc", "-c", "user.email=llmc@localhost", *words, cwd=source)
         package = f"git+{source.as_uri()}"
     venv.create(tmp_path / "env")
-    run(sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python", "install", "--no-deps", package)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        tmp_path / "env/bin/python",
+        "install",
+        "--no-deps",
+        package,
+    )
     shutil.rmtree(source)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     assert {path.name for path in site.iterdir()} == {"llmc", f"llmc-{llmc.__version__}.dist-info"}
 
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    assert str(site) in run(tmp_path / "env/bin/python", "-c", "import llmc; print(llmc.__file__)", cwd=tmp_path)
+    assert str(site) in run(
+        tmp_path / "env/bin/python", "-c", "import llmc; print(llmc.__file__)", cwd=tmp_path
+    )
     for words in [
         ["build", talking("llama"), "-o", "engine", "--target", "cpu"],
         ["build", talking("llama-scores"), "-o", "classifier", "--target", "cpu"],

@@ -20,7 +20,12 @@ ODD_VALUES = st.sampled_from(
      [], [1], [None], {}, {"a": 1}]
 )  # fmt: skip
 EXTRA_KEYS = {
-    "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "beta_fast": 32, "original_max_position_embeddings": 64},
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 2.0,
+        "beta_fast": 32,
+        "original_max_position_embeddings": 64,
+    },
     "rope_theta": 1e4,
     "dtype": "float32",
     "head_dim": 16,
@@ -38,7 +43,9 @@ def mutated(data, document, change_type=False):
     document = copy.deepcopy(document)
     holder, key = data.draw(st.sampled_from(list(places(document))))
     if data.draw(st.integers(0, 9)):
-        holder[key] = data.draw(ODD_VALUES.filter(lambda odd: not change_type or type(odd) is not type(holder[key])))
+        holder[key] = data.draw(
+            ODD_VALUES.filter(lambda odd: not change_type or type(odd) is not type(holder[key]))
+        )
     else:
         del holder[key]
     return document
@@ -55,7 +62,9 @@ def build_and_use(folder):
         use(llmc.build(folder, folder.parent / "engine", "cpu", force=True))
 
 
-@pytest.mark.parametrize("name", ["llama-scores", "llama-classifier", "decilm", "t5gemma", "persimmon", "gemma2"])
+@pytest.mark.parametrize(
+    "name", ["llama-scores", "llama-classifier", "decilm", "t5gemma", "persimmon", "gemma2"]
+)
 def test_configs(tmp_path, tiny, name):
     folder = shutil.copytree(tiny(name), tmp_path / "model")
 
@@ -77,7 +86,9 @@ def test_safetensors_headers(tmp_path, tiny):
     @given(st.data())
     def check(data):
         header = json.dumps(mutated(data, json.loads(content[8:end]))).encode()
-        (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
+        (folder / "model.safetensors").write_bytes(
+            len(header).to_bytes(8, "little") + header + content[end:]
+        )
         build_and_use(folder)
 
     check()
@@ -102,14 +113,26 @@ def test_manifests_that_are_malformed_under_a_right_checksum(tmp_path, tiny, bui
 
 
 def test_input_files(tmp_path, talking, built):
-    records = [{"prompt": "hi", "id": 1}, {"token_ids": [1, 2]}, {"messages": [{"role": "user", "content": "hi"}]}]
+    records = [
+        {"prompt": "hi", "id": 1},
+        {"token_ids": [1, 2]},
+        {"messages": [{"role": "user", "content": "hi"}]},
+    ]
 
     @settings(max_examples=15)
     @given(st.data(), st.binary(max_size=8))
     def check(data, junk):
         lines = [json.dumps(record).encode() for record in mutated(data, records)]
         (tmp_path / "in.jsonl").write_bytes(b"\n".join([b'"first"', *lines, junk, b'"last"']))
-        done = run("generate", built(talking("llama")), "--input", tmp_path / "in.jsonl", "--max-tokens", 1, "--json")
+        done = run(
+            "generate",
+            built(talking("llama")),
+            "--input",
+            tmp_path / "in.jsonl",
+            "--max-tokens",
+            1,
+            "--json",
+        )
         results = [json.loads(line) for line in done.out.splitlines()]
         assert done.status == 2 * any("error" in result for result in results)
         assert "token_ids" in results[0] and "token_ids" in results[-1]

@@ -56,7 +56,9 @@ def test_cuda(built, name):
 def test_cuda_in_16_bits(built, name, dtype):
     folder, expected = oracle(name)
     with llmc.load(built(folder, "cuda", dtype), max_batch_size=128) as engine:
-        assert_matches(engine, expected, UPSTREAM_ERROR[dtype], new_tokens=3 * (dtype == "float16"), alone=[2])
+        assert_matches(
+            engine, expected, UPSTREAM_ERROR[dtype], new_tokens=3 * (dtype == "float16"), alone=[2]
+        )
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -65,7 +67,9 @@ def test_dynamic_rope_beyond_the_trained_context(tmp_path, target):
     with pytest.warns(match="Shorter prompts change too"):
         out = llmc.build(folder, tmp_path / "engine", target, "float32", max_seq_len=70)
     with llmc.load(out, max_batch_size=128) as engine:
-        np.testing.assert_allclose(engine.logits(expected["input_ids.2"]), expected["logits.2"], atol=TOLERANCE)
+        np.testing.assert_allclose(
+            engine.logits(expected["input_ids.2"]), expected["logits.2"], atol=TOLERANCE
+        )
 
 
 def test_the_last_of_two_eos_tokens_is_read(built):
@@ -98,11 +102,16 @@ def inspected(name):
 def test_published_configs_have_the_parameters_that_transformers_gives_them(name):
     config = transformers.AutoConfig.from_pretrained(shared(f"real-configs/{name}.json"))
     with torch.device("meta"):
-        assert inspected(name)["parameters"] == transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        assert (
+            inspected(name)["parameters"]
+            == transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        )
 
 
 def test_published_configs_that_transformers_lacks():
     nemotron = inspected("Llama-3_3-Nemotron-Super-49B-v1")
     assert nemotron["parameters"] // 10**9 == 49
-    assert nemotron["cache_bytes_per_token"] == 49 * 2 * 8 * 128 * 2  # 49 of its layers attend, with 8 KV heads
+    assert (
+        nemotron["cache_bytes_per_token"] == 49 * 2 * 8 * 128 * 2
+    )  # 49 of its layers attend, with 8 KV heads
     assert inspected("internlm2-chat-1_8b")["parameters"] // 10**8 == 18

@@ -17,13 +17,21 @@ from tests.support.adapters import write_adapter, write_merged
 from tests.support.checkpoints import FIVE, random_prompts
 from tests.support.ranks import ranks_in_threads
 
-FEATURES = [FIVE, ["dense", "int8", "int4", "fp8"], ["plain", "merged", "slot"], ["auto", "fp8"], ["one", "tp", "pp"]]
+FEATURES = [
+    FIVE,
+    ["dense", "int8", "int4", "fp8"],
+    ["plain", "merged", "slot"],
+    ["auto", "fp8"],
+    ["one", "tp", "pp"],
+]
 
 
 def base_of(tmp_path, model):
     adapter, inverse = (write_adapter(tmp_path / name, model) for name in ("adapter", "inverse"))
     settings = json.loads((inverse / "adapter_config.json").read_text())
-    (inverse / "adapter_config.json").write_text(json.dumps(settings | {"lora_alpha": -settings["lora_alpha"]}))
+    (inverse / "adapter_config.json").write_text(
+        json.dumps(settings | {"lora_alpha": -settings["lora_alpha"]})
+    )
     return write_merged(tmp_path / "base", model, inverse), adapter
 
 
@@ -52,7 +60,10 @@ def test_pair(tmp_path, tiny, name, weights, lora, cache, layout, target):
         with llmc.load(out, kv_cache_tokens=256, threads=1) as engine:
             if lora == "slot":
                 engine.load_adapter("own", adapter)
-            cold, warm = (engine.embed(random_prompts(33), adapter="own" if lora == "slot" else None) for _ in range(2))
+            cold, warm = (
+                engine.embed(random_prompts(33), adapter="own" if lora == "slot" else None)
+                for _ in range(2)
+            )
             assert engine.stats()["prefix_hit_tokens"] == (0 if name == "t5gemma" else 32)
     # Rounded activations and keys can fall to either side of a step when the sums before them are reordered.
     np.testing.assert_allclose(warm, cold, atol=2e-4 if (weights, cache) == ("dense", "auto") else 0.02)

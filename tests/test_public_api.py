@@ -84,7 +84,9 @@ def test_names_for_architectures():
 def test_signatures(name):
     owner, _, method = name.partition(".")
     function = getattr(getattr(llmc, owner), method) if method else getattr(llmc, owner)
-    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    parameters = [
+        one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()
+    ]
     assert str(inspect.Signature(parameters)) == f"({SIGNATURES[name]})"
 
 

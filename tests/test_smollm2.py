@@ -11,13 +11,17 @@ TEXT = "def fibonacci(n):"
 
 
 def test_greedy_tokens_and_text_equal_those_of_transformers(smollm2, built):
-    model, tokenizer = reference.reference_model(smollm2), transformers.AutoTokenizer.from_pretrained(smollm2)
+    model, tokenizer = (
+        reference.reference_model(smollm2),
+        transformers.AutoTokenizer.from_pretrained(smollm2),
+    )
     inputs = [
         tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt"),
         tokenizer(TEXT, return_tensors="pt"),
     ]
     expected = [
-        model.generate(**one, max_new_tokens=24, do_sample=False)[0, one.input_ids.shape[1] :] for one in inputs
+        model.generate(**one, max_new_tokens=24, do_sample=False)[0, one.input_ids.shape[1] :]
+        for one in inputs
     ]
     with llmc.load(built(smollm2), kv_cache_tokens=1024) as engine:
         answer, code = engine.generate([CHAT, TEXT], max_tokens=24)

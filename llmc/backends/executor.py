@@ -77,7 +77,9 @@ def files_of_rank(manifest: Manifest, rank: int | None) -> Manifest:
     Each process checks what it reads, so a machine needs no other rank's weights.
     """
     folders = {manifest.rank_folder(Path(), rank).name: rank for rank in range(manifest.ranks)}
-    files = {name: file for name, file in manifest.files.items() if folders.get(name.partition("/")[0]) == rank}
+    files = {
+        name: file for name, file in manifest.files.items() if folders.get(name.partition("/")[0]) == rank
+    }
     return replace(manifest, files=files)
 
 

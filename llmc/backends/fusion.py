@@ -79,7 +79,11 @@ def _activation_after(linear: ir.Node, op: FusedLinear) -> tuple[ir.Node, FusedL
     if after is not None and isinstance(op_of(after), Split):
         operands = list(after.outputs)
         after = sole_consumer(operands[0])
-    if after is None or inputs(after) != operands or any(sole_consumer(value) is None for value in operands):
+    if (
+        after is None
+        or inputs(after) != operands
+        or any(sole_consumer(value) is None for value in operands)
+    ):
         return linear, op
     if not isinstance(function := op_of(after), Activation):
         return linear, op

@@ -22,4 +22,6 @@ def open_executor(folder: Path, manifest: Manifest, options: LoadOptions) -> Exe
     try:
         return target.load(folder, manifest, options, ALONE)
     except MemoryError as error:
-        raise LlmcError(f"Out of memory at load ({error}). Lower memory_fraction or max_batch_tokens.") from None
+        raise LlmcError(
+            f"Out of memory at load ({error}). Lower memory_fraction or max_batch_tokens."
+        ) from None

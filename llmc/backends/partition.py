@@ -20,7 +20,9 @@ class Piece:
     @staticmethod
     def of(nodes: list[ir.Node]) -> "Piece":
         inside = set(nodes)
-        read = dict.fromkeys(value for node in nodes for value in inputs(node) if value.producer() not in inside)
+        read = dict.fromkeys(
+            value for node in nodes for value in inputs(node) if value.producer() not in inside
+        )
         made = (value for node in nodes for value in node.outputs)
         needed = [v for v in made if v.is_graph_output() or any(use.node not in inside for use in v.uses())]
         return Piece(nodes, list(read), needed)
@@ -30,7 +32,9 @@ class Piece:
         graph = new_graph()
         copies: dict[ir.Value | None, ir.Value | None] = {None: None}
         for value in self.inputs:
-            copies[value] = copy = ir.val(value.name, value.dtype, value.shape, const_value=value.const_value)
+            copies[value] = copy = ir.val(
+                value.name, value.dtype, value.shape, const_value=value.const_value
+            )
             if value.is_initializer():
                 graph.register_initializer(copy)
             else:
@@ -38,7 +42,9 @@ class Piece:
         for node in self.nodes:
             outputs = [ir.val(value.name, value.dtype, value.shape) for value in node.outputs]
             arguments = [copies[value] for value in node.inputs]
-            twin = ir.Node(node.domain, node.op_type, arguments, node.attributes, outputs=outputs, name=node.name)
+            twin = ir.Node(
+                node.domain, node.op_type, arguments, node.attributes, outputs=outputs, name=node.name
+            )
             twin.meta.update(node.meta)
             graph.append(twin)
             copies.update(zip(node.outputs, outputs, strict=True))

@@ -37,17 +37,23 @@ def size_pools(
     def groups_of(blocks: int) -> tuple[CacheGroup, ...]:
         """The second group slides, so it needs no more than a window for each sequence, and a step."""
         most = [blocks] + [sequences * (window // size + 3) + tokens // size for window in windows[1:]]
-        return tuple(CacheGroup(min(blocks, limit) + 1, window) for limit, window in zip(most, windows, strict=True))
+        return tuple(
+            CacheGroup(min(blocks, limit) + 1, window) for limit, window in zip(most, windows, strict=True)
+        )
 
     def bytes_of(blocks: int) -> int:
         groups = groups_of(blocks)
-        return sum(groups[cache.group].blocks * size * cache.token_bytes for cache in signature.caches.values())
+        return sum(
+            groups[cache.group].blocks * size * cache.token_bytes for cache in signature.caches.values()
+        )
 
     useful = sequences * -(-manifest.max_seq_len // size)
     if not manifest.cache_bytes_per_token:  # an encoder's blocks are only counted
         blocks = useful
     elif options.kv_cache_tokens is None:
-        blocks = max(1, bisect_right(range(1, useful + 1), free_bytes * options.memory_fraction, key=bytes_of))
+        blocks = max(
+            1, bisect_right(range(1, useful + 1), free_bytes * options.memory_fraction, key=bytes_of)
+        )
     else:
         blocks = -(-options.kv_cache_tokens // size)
     if bytes_of(blocks) > free_bytes:
@@ -60,7 +66,9 @@ def _group_windows(signature: Signature, peers: Peers) -> list[int]:
     """Each group's window, over the layers of all stages. One full layer makes its whole group keep everything."""
     own = [(cache.group, cache.window) for cache in signature.caches.values()]
     layers = [layer for stage in peers.gather(own) for layer in stage]
-    by_group = [[window for group, window in layers if group == index] for index in range(len(CACHE_GROUPS))]
+    by_group = [
+        [window for group, window in layers if group == index] for index in range(len(CACHE_GROUPS))
+    ]
     if not by_group[-1]:
         by_group.pop()
     return [max(windows, default=0) if all(windows) else 0 for windows in by_group]

@@ -35,7 +35,9 @@ def list_launches(
         op = op_of(node)
         if isinstance(op, Split):  # its parts are views
             whole = buffers[inputs(node)[0]]
-            for value, (start, stop) in zip(node.outputs, pairwise([0, *accumulate(op.sizes)]), strict=True):
+            for value, (start, stop) in zip(
+                node.outputs, pairwise([0, *accumulate(op.sizes)]), strict=True
+            ):
                 buffers[value] = whole[:, start:stop]
             continue
         read = [None if value is None else buffers[value] for value in node.inputs]

@@ -21,13 +21,23 @@ class Target:
     dtypes: tuple[str, ...]  # of its activations; the first is the default
     load: Callable[[Path, Manifest, LoadOptions, Peers], Executor]  # one rank, in this process
     on_gpu: bool = False
-    triton_kernels: bool = False  # it runs llmc's own GPU kernels over one arena, and has FP8 products from sm_89
-    keeps_stored_floats: bool = False  # dense weights stay in the checkpoint's 16 bits, whatever the activations are
-    rounds_integer_inputs: bool = False  # a product with integer weights is fast only if it rounds its input
+    triton_kernels: bool = (
+        False  # it runs llmc's own GPU kernels over one arena, and has FP8 products from sm_89
+    )
+    keeps_stored_floats: bool = (
+        False  # dense weights stay in the checkpoint's 16 bits, whatever the activations are
+    )
+    rounds_integer_inputs: bool = (
+        False  # a product with integer weights is fast only if it rounds its input
+    )
     slow_fp8: bool = False  # it widens FP8 weights at every step
     rewires_at_load: bool = True  # it runs the stored graph, which a load may therefore change
-    check_build: Callable[[BuildOptions], None] = lambda options: None  # refuses before any weight is written
-    compile: Callable[[Path, Manifest], dict[str, Any]] = lambda folder, manifest: {}  # the manifest's `backend`
+    check_build: Callable[[BuildOptions], None] = lambda options: (
+        None
+    )  # refuses before any weight is written
+    compile: Callable[[Path, Manifest], dict[str, Any]] = (
+        lambda folder, manifest: {}
+    )  # the manifest's `backend`
 
     def require(self) -> None:
         for module in self.modules:
@@ -81,8 +91,18 @@ def _compile_tensorrt(folder: Path, manifest: Manifest) -> dict[str, Any]:
 
 _GPU_DTYPES = ("bfloat16", "float16", "float32")
 
-CPU = Target("cpu", "cpu", ("ziglang",), ("float32",), _load_cpu, keeps_stored_floats=True, rounds_integer_inputs=True)
-CUDA = Target("cuda", "cuda", ("torch", "triton"), _GPU_DTYPES, _load_cuda, on_gpu=True, triton_kernels=True)
+CPU = Target(
+    "cpu",
+    "cpu",
+    ("ziglang",),
+    ("float32",),
+    _load_cpu,
+    keeps_stored_floats=True,
+    rounds_integer_inputs=True,
+)
+CUDA = Target(
+    "cuda", "cuda", ("torch", "triton"), _GPU_DTYPES, _load_cuda, on_gpu=True, triton_kernels=True
+)
 TENSORRT = Target(
     "tensorrt",
     "cuda",
@@ -96,10 +116,22 @@ TENSORRT = Target(
     compile=_compile_tensorrt,
 )
 ORT_CPU = Target(
-    "ort-cpu", "ort-cpu", ("onnxruntime",), ("float32",), _load_onnxruntime, rounds_integer_inputs=True, slow_fp8=True
+    "ort-cpu",
+    "ort-cpu",
+    ("onnxruntime",),
+    ("float32",),
+    _load_onnxruntime,
+    rounds_integer_inputs=True,
+    slow_fp8=True,
 )
 ORT_CUDA = Target(
-    "ort-cuda", "ort-cuda", ("onnxruntime",), ("float16", "float32"), _load_onnxruntime, on_gpu=True, slow_fp8=True
+    "ort-cuda",
+    "ort-cuda",
+    ("onnxruntime",),
+    ("float16", "float32"),
+    _load_onnxruntime,
+    on_gpu=True,
+    slow_fp8=True,
 )
 TARGETS = {target.name: target for target in (CPU, CUDA, TENSORRT, ORT_CPU, ORT_CUDA)}
 

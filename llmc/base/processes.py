@@ -12,9 +12,17 @@ from llmc.base.errors import LlmcError
 def find_python() -> str:
     """An interpreter like this one. Where Python is embedded, as in Triton Server, `sys.executable` is the host."""
     name = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    candidates = [sys.executable, *(f"{prefix}/bin/{name}" for prefix in (sys.prefix, sys.base_prefix)), name]
+    candidates = [
+        sys.executable,
+        *(f"{prefix}/bin/{name}" for prefix in (sys.prefix, sys.base_prefix)),
+        name,
+    ]
     for candidate in candidates:
-        if candidate and Path(candidate).name.lower().startswith("python") and (found := shutil.which(candidate)):
+        if (
+            candidate
+            and Path(candidate).name.lower().startswith("python")
+            and (found := shutil.which(candidate))
+        ):
             return found
     raise LlmcError(f"llmc starts {name} for its helper processes, and there is none. Put it on PATH.")
 

@@ -33,7 +33,11 @@ _CHECKING = golden, evaluate, inspect, bench, doctor
 
 @click.group(
     commands=[*_RUNNING, *_CHECKING, build, export, serve, triton],
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "show_default": True,
+        "max_content_width": 110,
+    },
 )
 @click.version_option(VERSION, prog_name="llmc")
 def command() -> None:

@@ -27,7 +27,9 @@ _LABELS = {
 @click.option("--batch", type=click.IntRange(1, 4096), default=1, help="Prompts sent together.")
 @click.option("--input-tokens", type=click.IntRange(1), default=128)
 @click.option("--output-tokens", type=click.IntRange(2), default=128)
-@click.option("--runs", type=click.IntRange(1), default=3, help="The median is reported, after one run to warm up.")
+@click.option(
+    "--runs", type=click.IntRange(1), default=3, help="The median is reported, after one run to warm up."
+)
 @click.option("--prompt", help="A text in place of the random tokens, on which a draft would mostly miss.")
 @json_option
 @load_options

@@ -15,13 +15,21 @@ from llmc.format.options import POOLINGS
 @click.argument("model")
 @click.option("-o", "--out", type=PATH, required=True, metavar="DIR", help="The engine folder to write.")
 @shape_options
-@click.option("--pooling", type=choice(POOLINGS), help="How `embed` pools.  [default: as the checkpoint says]")
-@click.option("--labels", metavar="A,B,...", help="Names for a classifier's columns.  [default: the config's]")
-@click.option("--calibrate", metavar="FILE", help="Text or JSON Lines for --quantize int4: less error, slower build.")
+@click.option(
+    "--pooling", type=choice(POOLINGS), help="How `embed` pools.  [default: as the checkpoint says]"
+)
+@click.option(
+    "--labels", metavar="A,B,...", help="Names for a classifier's columns.  [default: the config's]"
+)
+@click.option(
+    "--calibrate", metavar="FILE", help="Text or JSON Lines for --quantize int4: less error, slower build."
+)
 @click.option("--gpu-arch", metavar="sm_NN", help="The GPU to build for, where it is not this machine's.")
 @click.option("--lora", metavar="ADAPTER", help="Merge a PEFT adapter: a folder or a hub id.")
 @adapter_slot_options
-@click.option("--check", is_flag=True, help="Keep the engine only if it agrees with the reference implementation.")
+@click.option(
+    "--check", is_flag=True, help="Keep the engine only if it agrees with the reference implementation."
+)
 @click.option("--force", is_flag=True, help="Replace the engine in DIR. No other folder is ever replaced.")
 def build(model: str, out: Path, **options: Any) -> None:
     """Build an engine from MODEL, a checkpoint's folder or a hub id. No GPU is needed.

@@ -34,7 +34,9 @@ def doctor(folder: Path | None, as_json: bool) -> None:
 
     pending, findings = examine(folder), []
     if not as_json:
-        print_facts({"versions": versions()} | {facts["device"]: _describe(facts) for facts in devices()}, {})
+        print_facts(
+            {"versions": versions()} | {facts["device"]: _describe(facts) for facts in devices()}, {}
+        )
         print()
     for finding in pending:
         findings.append(finding)
@@ -44,6 +46,8 @@ def doctor(folder: Path | None, as_json: bool) -> None:
     passed = not failed and any(finding.status == "passed" for finding in findings)
     if as_json:
         checks = [asdict(finding) for finding in findings]
-        print(json.dumps({"versions": versions(), "devices": devices(), "checks": checks, "passed": passed}))
+        print(
+            json.dumps({"versions": versions(), "devices": devices(), "checks": checks, "passed": passed})
+        )
     if not passed:
         raise CheckFailed(f"These failed: {', '.join(failed)}." if failed else "No target can run here.")

@@ -14,9 +14,15 @@ _SHARES = ("agreement", "neighbour_overlap")
 
 @click.command("eval")
 @engine_argument
-@click.option("--input", "input_path", type=PATH, required=True, metavar="FILE", help="Text, or JSON Lines (.jsonl).")
-@click.option("--against", type=PATH, metavar="DIR", help="Compare with this engine, which counts as the reference.")
-@click.option("--head", type=choice(("generate", "embed", "classify")), help="[default: what the model is made for]")
+@click.option(
+    "--input", "input_path", type=PATH, required=True, metavar="FILE", help="Text, or JSON Lines (.jsonl)."
+)
+@click.option(
+    "--against", type=PATH, metavar="DIR", help="Compare with this engine, which counts as the reference."
+)
+@click.option(
+    "--head", type=choice(("generate", "embed", "classify")), help="[default: what the model is made for]"
+)
 @click.option("--window", type=int, help="Tokens that the model reads at once.  [default: its context]")
 @click.option("--stride", type=int, help="Tokens from one window to the next.  [default: half a window]")
 @click.option("--truncate", is_flag=True, help="Cut texts that are too long to embed or classify.")

@@ -34,16 +34,24 @@ def golden() -> None:
 @click.option("--input", "input_path", metavar="FILE", help="Your own prompts, one a line; - is stdin.")
 @click.option("--input-format", type=choice(FORMATS), default="auto")
 @click.option("--max-tokens", type=int, default=8, help="Tokens to decode after each prompt.")
-@click.option("--dtype", type=choice(DTYPE_NAMES[1:]), default="float32", help="What the reference computes in.")
+@click.option(
+    "--dtype", type=choice(DTYPE_NAMES[1:]), default="float32", help="What the reference computes in."
+)
 @click.option("--device", help="cpu, cuda, cuda:N, or auto for all GPUs.  [default: cpu; an engine's own]")
 @click.option("--lora", metavar="ADAPTER", help="Apply a PEFT adapter: a folder or a hub id.")
 @click.option("--pooling", type=choice(POOLINGS), help="For an engine built with this --pooling.")
 @click.option("--labels", metavar="A,B,...", help="For an engine built with these --labels.")
 @click.option("--max-seq-len", type=int, help="For an engine built with this --max-seq-len.")
 @click.option("--revision", help="A branch, tag or commit of a hub id.")
-@click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own Python code as the reference.")
-@click.option("--reference-python", metavar="PYTHON", help="Run the reference in this Python, which needs no llmc.")
-def record(model: str, out: Path, input_path: str | None, input_format: str, max_tokens: int, **options: Any) -> None:
+@click.option(
+    "--trust-remote-code", is_flag=True, help="Run the checkpoint's own Python code as the reference."
+)
+@click.option(
+    "--reference-python", metavar="PYTHON", help="Run the reference in this Python, which needs no llmc."
+)
+def record(
+    model: str, out: Path, input_path: str | None, input_format: str, max_tokens: int, **options: Any
+) -> None:
     """Record what the reference implementation computes for MODEL, a checkpoint's folder or a hub id.
 
     MODEL may also be an engine, which makes a baseline.
@@ -74,7 +82,9 @@ def record(model: str, out: Path, input_path: str | None, input_format: str, max
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write JUnit XML.")
 @click.option("--plot", type=PATH, metavar="FILE", help="Draw error by layer, as .png, .svg or .pdf.")
-@click.option("--tolerance", type=choice(_TOLERANCES), help="Apply this type's limits.  [default: the engine's own]")
+@click.option(
+    "--tolerance", type=choice(_TOLERANCES), help="Apply this type's limits.  [default: the engine's own]"
+)
 @click.option("--tolerance-scale", type=float, default=1.0, help="Multiply the limits.")
 @click.option("--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots.")
 @click.option("--device", help="cpu, cuda, cuda:N or a GPU's number.")

@@ -34,7 +34,9 @@ _RANK_LABELS = {
 @click.argument("model", metavar="DIR|MODEL")
 @shape_options
 @adapter_slot_options
-@click.option("--gpu-memory", type=float, default=78, help="GiB free on each GPU, for the cache's capacity.")
+@click.option(
+    "--gpu-memory", type=float, default=78, help="GiB free on each GPU, for the cache's capacity."
+)
 @json_option
 def inspect(model: str, gpu_memory: float, as_json: bool, **options: Any) -> None:
     """Describe an engine, or the one that a checkpoint, config.json or hub id would give.
@@ -65,7 +67,9 @@ def inspect(model: str, gpu_memory: float, as_json: bool, **options: Any) -> Non
 def _print_ranks(ranks: list[dict[str, int]]) -> None:
     rows = [[_RANK_LABELS.get(name, name) for name in ranks[0]]]
     for rank in ranks:
-        rows.append([format_bytes(value) if "bytes" in name else str(value) for name, value in rank.items()])
+        rows.append(
+            [format_bytes(value) if "bytes" in name else str(value) for name, value in rank.items()]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print()
     for row in rows:

@@ -31,10 +31,16 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 # What decides an engine's size: the options of `build` that `inspect` takes too.
 shape_options = _stacked(
-    click.option("--target", type=choice(TARGETS), default="auto", help="auto is cuda where a GPU is, else cpu."),
-    click.option("--dtype", type=choice(DTYPE_NAMES), default="auto", help="auto is float32 on cpu, else 16 bits."),
+    click.option(
+        "--target", type=choice(TARGETS), default="auto", help="auto is cuda where a GPU is, else cpu."
+    ),
+    click.option(
+        "--dtype", type=choice(DTYPE_NAMES), default="auto", help="auto is float32 on cpu, else 16 bits."
+    ),
     click.option("--max-seq-len", type=int, help="The longest sequence.  [default: the config's context]"),
-    click.option("--quantize", type=choice(QUANTIZATIONS), help="Quantise the weights; needs no calibration data."),
+    click.option(
+        "--quantize", type=choice(QUANTIZATIONS), help="Quantise the weights; needs no calibration data."
+    ),
     click.option("--kv-dtype", type=choice(KV_DTYPES), default="auto", help="fp8 halves a 16-bit cache."),
     click.option("--tp", type=int, default=1, help="Ranks that share each layer."),
     click.option("--pp", type=int, default=1, help="Stages that the layers are divided into."),
@@ -42,26 +48,39 @@ shape_options = _stacked(
 )
 
 adapter_slot_options = _stacked(
-    click.option("--adapter-slots", type=int, default=0, help="Room for this many adapters, loaded while running."),
+    click.option(
+        "--adapter-slots", type=int, default=0, help="Room for this many adapters, loaded while running."
+    ),
     click.option("--adapter-rank", type=int, default=16, help="The highest rank of such an adapter."),
 )
 
 input_options = _stacked(
-    click.option("--input", "input_path", metavar="FILE", help="Text or JSON Lines, a prompt a line; - is stdin."),
+    click.option(
+        "--input", "input_path", metavar="FILE", help="Text or JSON Lines, a prompt a line; - is stdin."
+    ),
     click.option("--input-format", type=choice(FORMATS), default="auto"),
     click.option("--truncate", is_flag=True, help="Cut prompts that are too long, and do not refuse them."),
-    click.option("--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots."),
+    click.option(
+        "--adapter", type=PATH, help="A PEFT adapter's folder, for an engine with --adapter-slots."
+    ),
 )
 
 _LOAD_OPTIONS: dict[str, dict[str, Any]] = {
     "device": {"help": "cpu, cuda, cuda:N or a GPU's number."},
-    "memory_fraction": {"type": float, "default": 0.9, "help": "The share of free memory that the cache may take."},
+    "memory_fraction": {
+        "type": float,
+        "default": 0.9,
+        "help": "The share of free memory that the cache may take.",
+    },
     "kv_cache_tokens": {"type": int, "help": "The cache's size, in place of --memory-fraction."},
     "max_batch_tokens": {"type": int, "help": "Tokens in one step."},
     "max_batch_size": {"type": int, "help": "Sequences in one step."},
     "prefix_caching": {"default": True, "help": "Reuse the cache of prompts that start alike."},
     "threads": {"type": int, "help": "Threads of the cpu target."},
-    "verify": {"default": True, "help": "Check the engine's files by their digests, and not by size alone."},
+    "verify": {
+        "default": True,
+        "help": "Check the engine's files by their digests, and not by size alone.",
+    },
 }
 _DRAFT_OPTIONS: dict[str, dict[str, Any]] = {
     "draft": {

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 class Prompts:
     """A bad prompt is reported in its place, and the rest go on."""
 
-    def __init__(self, texts: Sequence[Any], input_path: str | None, input_format: str, as_json: bool) -> None:
+    def __init__(
+        self, texts: Sequence[Any], input_path: str | None, input_format: str, as_json: bool
+    ) -> None:
         if bool(texts) == (input_path is not None):
             raise click.UsageError("Give either text or --input FILE; `--input -` reads standard input.")
         self._noun = "Prompt" if texts else "Line"

@@ -46,9 +46,13 @@ def _requests(head: str, adapter: Path | None, keywords: dict[str, Any]) -> Call
 @engine_argument
 @click.argument("texts", metavar="[TEXT]...", nargs=-1)
 @input_options
-@click.option("--prompt-name", help="Put this one of the checkpoint's prompts, such as query, before each text.")
+@click.option(
+    "--prompt-name", help="Put this one of the checkpoint's prompts, such as query, before each text."
+)
 @click.option("--dimensions", type=int, help="Keep this many leading values of each vector.")
-@click.option("--normalize/--no-normalize", default=None, help="Scale each vector to length 1.  [default: normalize]")
+@click.option(
+    "--normalize/--no-normalize", default=None, help="Scale each vector to length 1.  [default: normalize]"
+)
 @click.option("--per-token", is_flag=True, help="The state of every token, not pooled and not normalised.")
 @click.option("-o", "--out", type=PATH, metavar="FILE", help="Write a .npy, .npz or .jsonl file.")
 @json_option
@@ -76,13 +80,17 @@ def embed(
     head, key = ("hidden", "hidden") if per_token else ("embed", "embedding")
     prompts = Prompts(texts, input_path, input_format, as_json)
     if per_token and any(keywords[name] is not None for name in ("prompt_name", "dimensions", "normalize")):
-        raise click.UsageError("--prompt-name, --dimensions and --normalize shape a pooled vector, not --per-token.")
+        raise click.UsageError(
+            "--prompt-name, --dimensions and --normalize shape a pooled vector, not --per-token."
+        )
     if out and input_path not in (None, "-") and out.exists() and out.samefile(input_path):
         raise click.UsageError(f"{out} is the input too. Write to another file.")
     with ExitStack() as stack:
         file = stack.enter_context(vector_file(out, key)) if out else None
         runtime = stack.enter_context(opened(folder, load, head, adapter))
-        width = runtime.manifest.hidden_size if per_token else runtime.embedder.width(keywords["dimensions"])
+        width = (
+            runtime.manifest.hidden_size if per_token else runtime.embedder.width(keywords["dimensions"])
+        )
         for line, array in prompts.run(runtime, _requests(head, adapter, keywords)):
             if file:
                 file.add(line, array, width)
@@ -105,7 +113,9 @@ def _print_rows(array: "Array") -> None:
 @engine_argument
 @click.argument("texts", metavar="[TEXT]...", nargs=-1)
 @input_options
-@click.option("--text-pair", metavar="TEXT", help="Classify each TEXT as a pair, with this as its second text.")
+@click.option(
+    "--text-pair", metavar="TEXT", help="Classify each TEXT as a pair, with this as its second text."
+)
 @json_option
 @reading_load_options
 def classify(
@@ -126,7 +136,9 @@ def classify(
       llmc classify classifier "The parcel never came." --json
     """
     if text_pair is not None and not texts:
-        raise click.UsageError('--text-pair goes with TEXT. In a file, write {"text": ..., "text_pair": ...}.')
+        raise click.UsageError(
+            '--text-pair goes with TEXT. In a file, write {"text": ..., "text_pair": ...}.'
+        )
     given = texts if text_pair is None else [(text, text_pair) for text in texts]
     prompts = Prompts(given, input_path, input_format, as_json)
     with opened(folder, load, "classify", adapter) as runtime:
@@ -141,7 +153,9 @@ def _print_scores(line: Line, classifier: "Classifier", scores: list[float], as_
     labels, probabilities = classifier.labels, classifier.probabilities(scores)
     best = labels[scores.index(max(scores))]
     if as_json:
-        print_record(line, {"label": best, "labels": labels, "scores": scores, "probabilities": probabilities})
+        print_record(
+            line, {"label": best, "labels": labels, "scores": scores, "probabilities": probabilities}
+        )
         return
     rows = zip(labels, probabilities, scores, strict=True)
     cells = [f"{label}: {probability:.4f} (score {score:.4f})" for label, probability, score in rows]
@@ -188,7 +202,9 @@ def rerank(
     with opened(folder, load, "classify", adapter) as runtime:
         rerank_pairs(runtime.manifest, query, [])  # a wrong engine is refused once, and not at every line
         results = enumerate(prompts.run(runtime, request_of))
-        scored = [(float(scores[0]), index, line) for index, (line, scores) in results if scores is not None]
+        scored = [
+            (float(scores[0]), index, line) for index, (line, scores) in results if scores is not None
+        ]
     for score, index, line in sorted(scored, key=lambda row: -row[0])[:top]:
         if as_json:
             print_record(line, {"index": index, "score": score, "document": line.prompt})

@@ -12,13 +12,25 @@ from llmc.format.options import LoadOptions
 
 @click.command()
 @engine_argument
-@click.option("-o", "--out", type=PATH, required=True, metavar="REPOSITORY", help="A new or an existing repository.")
-@click.option("--name", help="The model's name. One that is there gets a new version.  [default: DIR's name]")
-@click.option("--heads", metavar="LIST", help="Some of generate,embed,hidden,classify.  [default: all the engine has]")
 @click.option(
-    "--adapter", "adapters", metavar="NAME=FOLDER", multiple=True, help="Ship a PEFT adapter. May be repeated."
+    "-o", "--out", type=PATH, required=True, metavar="REPOSITORY", help="A new or an existing repository."
 )
-@click.option("--max-waiting", type=int, default=1024, help="Requests that may wait; more are refused at once.")
+@click.option(
+    "--name", help="The model's name. One that is there gets a new version.  [default: DIR's name]"
+)
+@click.option(
+    "--heads", metavar="LIST", help="Some of generate,embed,hidden,classify.  [default: all the engine has]"
+)
+@click.option(
+    "--adapter",
+    "adapters",
+    metavar="NAME=FOLDER",
+    multiple=True,
+    help="Ship a PEFT adapter. May be repeated.",
+)
+@click.option(
+    "--max-waiting", type=int, default=1024, help="Requests that may wait; more are refused at once."
+)
 @load_options
 def triton(
     folder: Path,
@@ -44,7 +56,9 @@ def triton(
     for adapter in adapters:
         adapter_name, _, path = adapter.partition("=")
         if not path or adapter_name in folders:
-            raise click.BadParameter(f"{adapter!r} is not NAME=FOLDER with a name of its own.", param_hint="--adapter")
+            raise click.BadParameter(
+                f"{adapter!r} is not NAME=FOLDER with a name of its own.", param_hint="--adapter"
+            )
         folders[adapter_name] = Path(path).expanduser()
     chosen = None if heads is None else [head.strip().lower() for head in heads.split(",")]
     done = export(folder, out, name, chosen, replace(load, max_waiting=max_waiting), folders)

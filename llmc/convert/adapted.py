@@ -49,13 +49,17 @@ def apply_replacements(
             own = list(tensors[name].shape)
             adapter.reject(f"has a {name} of shape {list(weight.shape)}, and this model {own}")
         if config.flag("rope_interleaved") and name.endswith(("q_proj.weight", "k_proj.weight")):
-            raise LlmcError(f"The adapter replaces {name}. Merge it into the checkpoint in transformers' format.")
+            raise LlmcError(
+                f"The adapter replaces {name}. Merge it into the checkpoint in transformers' format."
+            )
     if (section := architecture.family.section) and config.get(section) is not None:
         changes = {section: {**config.get(section), **changes}}
     return config.with_values(**changes), result | saved
 
 
-def note_base(graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight], folders: list[Path]) -> None:
+def note_base(
+    graphs: Iterable[ir.Graph], config: Config, tensors: dict[str, Weight], folders: list[Path]
+) -> None:
     """Let slots tell whether an adapter's tables and side files are still those of the base model."""
     architecture = find_architecture(config)
     tensors = with_table(architecture, tensors)
@@ -101,7 +105,11 @@ def _classifier_settings(adapter: Adapter, architecture: Architecture, labels: i
 
 
 def _replace_tables(
-    adapter: Adapter, architecture: Architecture, tensors: dict[str, Weight], saved: dict[str, Weight], has_head: bool
+    adapter: Adapter,
+    architecture: Architecture,
+    tensors: dict[str, Weight],
+    saved: dict[str, Weight],
+    has_head: bool,
 ) -> dict[str, Any]:
     """Move the embedding table and the language head from `saved` to `tensors`. Returns the config's changes."""
     table, head = table_names(architecture, tensors)

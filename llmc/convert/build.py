@@ -26,21 +26,33 @@ from llmc.format.options import BuildOptions
 
 
 def build_engine(
-    model: str, out: Path, options: BuildOptions, force: bool = False, verify: Callable[[Path], None] | None = None
+    model: str,
+    out: Path,
+    options: BuildOptions,
+    force: bool = False,
+    verify: Callable[[Path], None] | None = None,
 ) -> None:
     """`verify` sees the finished engine before it takes the place of `out`, and raises to stop that."""
 
     def check_replaceable(existing: Path) -> None:
         if not is_engine(existing):
-            raise LlmcError(f"{existing} exists and is not an llmc engine, so it is never replaced. Choose another -o.")
+            raise LlmcError(
+                f"{existing} exists and is not an llmc engine, so it is never replaced. Choose another -o."
+            )
         if not force:
             raise LlmcError(f"{existing} already holds an engine. Pass --force to replace it.")
-        for source in (Path(name).expanduser() for name in (model, options.lora, options.calibrate) if name):
+        for source in (
+            Path(name).expanduser() for name in (model, options.lora, options.calibrate) if name
+        ):
             if source.exists() and source.resolve().is_relative_to(existing):
-                raise LlmcError(f"Replacing {existing} would delete {source}, which is inside it. Choose another -o.")
+                raise LlmcError(
+                    f"Replacing {existing} would delete {source}, which is inside it. Choose another -o."
+                )
 
     if Path.cwd().is_relative_to(out.resolve()) and (is_engine(out) or not any(out.iterdir())):
-        raise LlmcError(f"An engine takes the place of its folder, and the working directory is in {out}. Leave it.")
+        raise LlmcError(
+            f"An engine takes the place of its folder, and the working directory is in {out}. Leave it."
+        )
     with staged_folder(out, check_replaceable) as staging:
         _write_engine(model, staging, options)
         if verify:
@@ -53,7 +65,14 @@ def _write_engine(model: str, out: Path, options: BuildOptions) -> None:
     checkpoint = open_checkpoint(files.folder, files.config, fingerprints.tensors)
     source = str(files.folder.resolve()) if is_local(model) else model
     make_plan = partial(
-        plan, source, files.folder, files.config, checkpoint, options, files.adapter, checkpoint.cache_scales()
+        plan,
+        source,
+        files.folder,
+        files.config,
+        checkpoint,
+        options,
+        files.adapter,
+        checkpoint.cache_scales(),
     )
 
     planned = make_plan()

@@ -23,7 +23,9 @@ class Checkpoint:
     def claim(self, name: str, shape: tuple[int, ...] | None = None) -> Weight:
         """A tensor of any type."""
         if name not in self.tensors:
-            raise LlmcError(f"Tensor {name} is missing from {self.where}. Do the config and the weights match?")
+            raise LlmcError(
+                f"Tensor {name} is missing from {self.where}. Do the config and the weights match?"
+            )
         weight = self.tensors[name]
         if shape is not None and weight.shape != shape:
             raise LlmcError(
@@ -41,7 +43,9 @@ class Checkpoint:
     def tensor(self, name: str, shape: tuple[int, ...]) -> Weight:
         weight = self.claim(name, shape)
         if weight.dtype not in (*DTYPES.values(), np.float64):
-            raise LlmcError(f"Tensor {name} in {self.where} is {weight.dtype}, and no quantisation config explains it.")
+            raise LlmcError(
+                f"Tensor {name} in {self.where} is {weight.dtype}, and no quantisation config explains it."
+            )
         return weight
 
     def matrix(self, module: str, shape: tuple[int, int]) -> Matrix:

@@ -22,7 +22,13 @@ _MISTRAL_WEIGHTS = "consolidated*.safetensors"
 _WEIGHT_FORMS = ("model*.safetensors", "gptq_model*.safetensors", "pytorch_model*.bin", _MISTRAL_WEIGHTS)
 _TORCH_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _NAMED_WEIGHTS = "transformers_weights"  # the config key that names another file or index
-_SHARED_FILES = ["config.json", adapter.CONFIG_FILE, GENERATION_FILE, "tokenizer_config.json", *EMBEDDER_PATTERNS]
+_SHARED_FILES = [
+    "config.json",
+    adapter.CONFIG_FILE,
+    GENERATION_FILE,
+    "tokenizer_config.json",
+    *EMBEDDER_PATTERNS,
+]
 
 
 def locate_checkpoint(model: str, revision: str | None, weights: bool = True) -> Path:
@@ -48,7 +54,9 @@ def locate_checkpoint(model: str, revision: str | None, weights: bool = True) ->
 def locate_adapter(name: str) -> Path:
     patterns = [*adapter.WEIGHT_FILES, *TOKENIZER_PATTERNS, *_SHARED_FILES]
     folder = locate(name, None, patterns)
-    return folder if is_local(name) else locate(name, None, patterns + module_patterns(folder, weights=True))
+    return (
+        folder if is_local(name) else locate(name, None, patterns + module_patterns(folder, weights=True))
+    )
 
 
 def read_config(path: Path) -> Config:
@@ -56,10 +64,14 @@ def read_config(path: Path) -> Config:
     if path.is_dir():
         # The two configs differ in rope order, so the weights that will be read decide between them.
         form = next((form for form in _WEIGHT_FORMS if any(path.glob(form))), None)
-        names = ["params.json", "config.json"] if form == _MISTRAL_WEIGHTS else ["config.json", "params.json"]
+        names = (
+            ["params.json", "config.json"] if form == _MISTRAL_WEIGHTS else ["config.json", "params.json"]
+        )
         found = next((path / name for name in names if (path / name).exists()), None)
         if found is None:
-            hint = " It holds an adapter: pass it as --lora." if (path / adapter.CONFIG_FILE).exists() else ""
+            hint = (
+                " It holds an adapter: pass it as --lora." if (path / adapter.CONFIG_FILE).exists() else ""
+            )
             raise LlmcError(f"{path} is not a checkpoint: it has no config.json or params.json.{hint}")
         path = found
     config = Config(read_json(path), str(path))
@@ -94,7 +106,9 @@ def open_weights(folder: Path, files: list[Path] | None = None) -> dict[str, Wei
     for file in files:
         found = open_tensors(file)
         if repeated := sorted(found.keys() & tensors.keys()):
-            raise LlmcError(f"{file} repeats tensors of another file: {some(repeated)}. Remove the stale file.")
+            raise LlmcError(
+                f"{file} repeats tensors of another file: {some(repeated)}. Remove the stale file."
+            )
         tensors |= found
     return mistral_format.rename(folder, tensors) if files[0].match(_MISTRAL_WEIGHTS) else tensors
 
@@ -105,12 +119,16 @@ def _indexed_files(index: Path) -> list[Path]:
         raise LlmcError(f"{index} has no `weight_map` from tensors to files.")
     files = sorted({inside(index.parent, name, index) for name in weight_map.values()})
     if missing := [file.name for file in files if not file.exists()]:
-        raise LlmcError(f"{some(missing)} is missing, and {index} lists it. Fetch it, or remove a stale index.")
+        raise LlmcError(
+            f"{some(missing)} is missing, and {index} lists it. Fetch it, or remove a stale index."
+        )
     return files
 
 
 def _unindexed_files(folder: Path, form: str) -> list[Path]:
     files = sorted(folder.glob(form))
     if len(files) > 1 and not all(re.search(r"-\d+-of-\d+\.", file.name) for file in files):
-        raise LlmcError(f"{folder} holds several sets of weights ({some([f.name for f in files])}). Keep one.")
+        raise LlmcError(
+            f"{folder} holds several sets of weights ({some([f.name for f in files])}). Keep one."
+        )
     return files

@@ -28,7 +28,9 @@ _TRANSFORMER_KEYS = (
 _NOT_TEMPLATE_VARIABLES = {"padding", "truncation", "max_length", "restore_suffix", "chat_template"}
 
 
-def read_model_settings(folders: list[Path], context: int, followed: Followed) -> tuple[TextRules, int | None]:
+def read_model_settings(
+    folders: list[Path], context: int, followed: Followed
+) -> tuple[TextRules, int | None]:
     """The rules, and `truncate_dim`. Each file is taken from the first folder that has it."""
     model = _first_config(folders, [MODEL_FILE])
     model.choice("model_type", ["sentencetransformer", "crossencoder"], "SentenceTransformer")
@@ -57,7 +59,12 @@ def _read_prompts(model: JsonConfig) -> tuple[dict[str, str], str | None]:
     if not all(isinstance(text, str) for text in prompts.values()):
         model.refuse("prompts", "a text for each name")
     default = model.get("default_prompt_name")
-    if default not in (None, "query", "document", *prompts):  # those two always exist, if only as empty ones
+    if default not in (
+        None,
+        "query",
+        "document",
+        *prompts,
+    ):  # those two always exist, if only as empty ones
         model.refuse("default_prompt_name", "the name of one of `prompts`")
     return prompts, default if prompts.get(default) else None
 
@@ -90,11 +97,15 @@ def _read_text_rules(config: JsonConfig, followed: Followed) -> TextRules:
         chat_format = modalities.section("message").choice("format", ["flat", "structured"])
         rules = replace(rules, chat_format=chat_format, chat_options=dict(options.values))
     if config.values:
-        followed.note(config.where, do_lower_case=rules.lower_case or None, message_format=rules.chat_format)
+        followed.note(
+            config.where, do_lower_case=rules.lower_case or None, message_format=rules.chat_format
+        )
     return rules
 
 
-def _read_limit(transformer: JsonConfig, tokenizer: JsonConfig, context: int, followed: Followed) -> int | None:
+def _read_limit(
+    transformer: JsonConfig, tokenizer: JsonConfig, context: int, followed: Followed
+) -> int | None:
     """The most tokens that a text keeps, unless the engine's context is shorter."""
     places = [
         (transformer.section("processing_kwargs").section("text"), "max_length"),

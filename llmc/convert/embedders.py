@@ -29,7 +29,12 @@ _MODES = [
     ("weighted_mean", "weightedmean", "pooling_mode_weightedmean_tokens"),
     ("last", "lasttoken", "pooling_mode_lasttoken"),
 ]
-_TENSOR_PARTS = {"linear.weight": "weight", "linear.bias": "bias", "norm.weight": "weight", "norm.bias": "bias"}
+_TENSOR_PARTS = {
+    "linear.weight": "weight",
+    "linear.bias": "bias",
+    "norm.weight": "weight",
+    "norm.bias": "bias",
+}
 _ORDER = (["Transformer"], ["Pooling"], ["Dense", "LayerNorm", "Normalize"])  # the last may repeat
 _MAX_WIDTH = 1 << 16
 
@@ -78,10 +83,14 @@ def read_embedder(followed: Followed, hidden: int, context: int, pooling: str | 
     module_notes, text_notes = (Followed(followed.checkpoint, followed.adapter) for _ in range(2))
     try:
         found = _read_modules(home, hidden, module_notes)
-        rules, truncate_dim = read_model_settings([home] if is_whole else followed.folders, context, text_notes)
+        rules, truncate_dim = read_model_settings(
+            [home] if is_whole else followed.folders, context, text_notes
+        )
     except LlmcError as error:
         if pooling is None:
-            raise LlmcError(f"{error} Pass --pooling to build the model without its embedding settings.") from None
+            raise LlmcError(
+                f"{error} Pass --pooling to build the model without its embedding settings."
+            ) from None
         warn(f"With --pooling, the model is built without its embedding settings. {error}")
         return EmbedderFiles(pooling)
 
@@ -91,7 +100,9 @@ def read_embedder(followed: Followed, hidden: int, context: int, pooling: str | 
         followed.files |= module_notes.files
         return replace(found, text_rules=rules, embedding=embedding)
     if found.tensors:
-        warn(f"--pooling takes the place of all modules in {home / _LISTING}, also those after the pooling.")
+        warn(
+            f"--pooling takes the place of all modules in {home / _LISTING}, also those after the pooling."
+        )
         embedding = replace(embedding, truncate_dim=None)
     return EmbedderFiles(pooling, rules, replace(embedding, modules=[]))
 
@@ -127,7 +138,9 @@ def _read_modules(folder: Path, hidden: int, followed: Followed) -> EmbedderFile
                 "It applies Transformer, then Pooling, then any of Dense, LayerNorm and Normalize."
             )
     if listed and listed[0][1] != folder:
-        raise LlmcError(f"{listing} has its model in {listed[0][1]}. Save it with a newer sentence-transformers.")
+        raise LlmcError(
+            f"{listing} has its model in {listed[0][1]}. Save it with a newer sentence-transformers."
+        )
     if len(listed) < 2:
         return EmbedderFiles()
     modes, include_prompt = _read_pooling(JsonConfig.read(listed[1][1] / "config.json"), followed)

@@ -39,7 +39,10 @@ class Fingerprints:
         names = list(names)
         total = sum(self.tensors[name].nbytes for name in names)
         found = {}
-        with progress("Checking the checkpoint", total) as advance, ThreadPoolExecutor(os.cpu_count()) as pool:
+        with (
+            progress("Checking the checkpoint", total) as advance,
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+        ):
             for name, value in zip(names, pool.map(self._whole, names), strict=True):
                 found[name] = f"{value:08x}"
                 advance(self.tensors[name].nbytes)

@@ -20,7 +20,9 @@ _SAMPLING = [
 # Settings that change what transformers generates and have no counterpart here, with the values that are off.
 _NOT_APPLIED = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), (1,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), (0,)),
+    **dict.fromkeys(
+        ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), (0,)
+    ),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "top_h", "token_healing"), (0,)),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "stop_strings"), ([],)),
     **dict.fromkeys(("sequence_bias", "force_words_ids", "watermarking_config", "dola_layers"), ([], {})),
@@ -55,6 +57,8 @@ def read_sampling_defaults(followed: Followed) -> dict[str, Any]:
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0
     if left_out:
-        warn(f"{files[0]} sets {some(left_out)}, which llmc does not apply. Answers may differ from transformers'.")
+        warn(
+            f"{files[0]} sets {some(left_out)}, which llmc does not apply. Answers may differ from transformers'."
+        )
     followed.note(files[0], **defaults, **dict.fromkeys(left_out, "not applied"))
     return defaults

@@ -33,13 +33,20 @@ _MODULES = {
 
 
 def translate_config(params: Config) -> Config:
-    params.unsupported("moe", "lora", "yarn", "quantization", "use_scaled_rope", "llama_4_scaling", "vision_encoder")
+    params.unsupported(
+        "moe", "lora", "yarn", "quantization", "use_scaled_rope", "llama_4_scaling", "vision_encoder"
+    )
     for key in ("dim", "n_layers", "hidden_dim", "n_heads", "n_kv_heads", "vocab_size"):
         params.size(key)
     params.number("norm_eps")
     values = {_KEYS.get(key, key): value for key, value in params.values.items()}
     return Config(
-        {"sliding_window": None, **values, "architectures": ["MistralForCausalLM"], "rope_interleaved": True},
+        {
+            "sliding_window": None,
+            **values,
+            "architectures": ["MistralForCausalLM"],
+            "rope_interleaved": True,
+        },
         params.where,
     )
 

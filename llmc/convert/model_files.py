@@ -5,7 +5,13 @@ from pathlib import Path
 
 from llmc.base.errors import LlmcError, warn
 from llmc.convert.adapted import apply_replacements
-from llmc.convert.checkpoint_files import locate_adapter, locate_checkpoint, open_weights, read_config, weight_files
+from llmc.convert.checkpoint_files import (
+    locate_adapter,
+    locate_checkpoint,
+    open_weights,
+    read_config,
+    weight_files,
+)
 from llmc.convert.tokenizer import TOKENIZER_PATTERNS, export_tokenizer
 from llmc.format.manifest import is_engine
 from llmc.graphs.config import Config

@@ -57,7 +57,9 @@ def plan(
     block_size = target.block_size(max_seq_len)
     followed = _first_notes(folder, config, architecture.name, adapter)
     embedder = read_embedder(followed, body.hidden, max_seq_len, options.pooling)
-    traced = trace(architecture, source, DTYPES[options.dtype], max_seq_len, block_size, target.keeps_stored_floats)
+    traced = trace(
+        architecture, source, DTYPES[options.dtype], max_seq_len, block_size, target.keeps_stored_floats
+    )
     transform_model(traced.graph, options, adapter, cache_scales or {}, passages)
     matrices = [projection.matrix for _, projection in projections(traced.graph) if projection.quantizable]
     matrices += [matrix for _, mixture in mixtures(traced.graph) for matrix in (mixture.up, mixture.down)]
@@ -106,9 +108,13 @@ def _labelled(classifier: Classifier | None, labels: Sequence[str] | None) -> Cl
     if labels is None:
         return classifier
     if classifier is None:
-        raise LlmcError("--labels names a classifier's columns, and this model is no classifier. Leave it out.")
+        raise LlmcError(
+            "--labels names a classifier's columns, and this model is no classifier. Leave it out."
+        )
     if len(labels) != len(classifier.labels):
-        raise LlmcError(f"--labels gives {len(labels)} names, and the classifier has {len(classifier.labels)} columns.")
+        raise LlmcError(
+            f"--labels gives {len(labels)} names, and the classifier has {len(classifier.labels)} columns."
+        )
     return replace(classifier, labels=list(labels))
 
 

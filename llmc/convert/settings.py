@@ -26,8 +26,14 @@ def resolve(options: BuildOptions, config: Config) -> BuildOptions:
     if dtype == "auto":
         dtype = target.default_dtype(config.get("dtype", config.get("torch_dtype")))
     if dtype not in target.dtypes:
-        way_out = f"Use --target {CUDA.name} for it." if target.on_gpu else "For smaller weights use --quantize int8."
-        raise LlmcError(f"The {target.name} target computes in {' or '.join(target.dtypes)}, not {dtype}. {way_out}")
+        way_out = (
+            f"Use --target {CUDA.name} for it."
+            if target.on_gpu
+            else "For smaller weights use --quantize int8."
+        )
+        raise LlmcError(
+            f"The {target.name} target computes in {' or '.join(target.dtypes)}, not {dtype}. {way_out}"
+        )
     if options.gpu_arch and not target.on_gpu:
         raise LlmcError("--gpu-arch is for GPU targets. Leave it out, or add --target cuda or tensorrt.")
     if options.kv_dtype == "fp8" and target.triton_kernels and (options.capability or 89) < 89:

@@ -45,7 +45,9 @@ def settle_tables(architecture: Architecture, checkpoint: Checkpoint) -> Archite
     tensors, config = checkpoint.tensors, architecture.config
     table, head = table_names(architecture, tensors)
     if _is_packed(table, tensors) or (table in tensors and tensors[table].dtype in (FLOAT8, np.int8)):
-        raise LlmcError(f"{checkpoint.where} has a quantised {table}; llmc needs the embedding table unquantised.")
+        raise LlmcError(
+            f"{checkpoint.where} has a quantised {table}; llmc needs the embedding table unquantised."
+        )
     says_tied = architecture.head == "language" and config.flag("tie_word_embeddings")
     if not says_tied or is_tied(architecture, tensors):
         return architecture

@@ -154,7 +154,13 @@ def _with_sentencepiece(
         prefixes = model.normalize("a").startswith("▁")
         options = {
             "added_tokens": [
-                {"id": i, "content": t.content, "special": t.special, "lstrip": t.lstrip, "rstrip": t.rstrip}
+                {
+                    "id": i,
+                    "content": t.content,
+                    "special": t.special,
+                    "lstrip": t.lstrip,
+                    "rstrip": t.rstrip,
+                }
                 for i, t in sorted(added.items())
             ],
             "prefix_ids": bos if config.add_bos else [],

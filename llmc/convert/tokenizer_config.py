@@ -107,12 +107,16 @@ def read_tokenizer_config(source: Path, model_folder: Path | None = None) -> Tok
     extra = config.get("extra_special_tokens") or {}
     roles = {key: value for key, value in config.items() if key.endswith("_token")}
     roles |= extra if isinstance(extra, dict) else {}
-    named = {role: _token(value) for role, value in roles.items() if value and isinstance(value, str | dict)}
+    named = {
+        role: _token(value) for role, value in roles.items() if value and isinstance(value, str | dict)
+    }
     listed = extra if isinstance(extra, list) else _field(config, "additional_special_tokens", list)
     unnamed = [_token(value) for value in listed]
     return TokenizerConfig(
         named=named,
-        usual={role: name for role, name in _USUAL_TOKENS.get(class_name, {}).items() if role not in config},
+        usual={
+            role: name for role, name in _USUAL_TOKENS.get(class_name, {}).items() if role not in config
+        },
         unnamed=unnamed,
         added=_added_tokens(source, config, {token.content for token in (*named.values(), *unnamed)}),
         chat_templates=_chat_templates(source, config),

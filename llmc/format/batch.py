@@ -147,4 +147,6 @@ class StepOutput:
     logits: Array | None = None  # per logit row, with `keep_logits`
     hidden: Array | None = None  # per run of hidden rows
     scores: Array | None = None  # at the first row of each such run
-    taps: Array | None = None  # [taps, tokens, hidden]: the embedding, then each layer's output, or those asked for
+    taps: Array | None = (
+        None  # [taps, tokens, hidden]: the embedding, then each layer's output, or those asked for
+    )

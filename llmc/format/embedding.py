@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-MODULES_FILE = "embedding.npz"  # the modules' tensors, as `<index>.weight`, `<index>.bias` and `<index>.residual`
+MODULES_FILE = (
+    "embedding.npz"  # the modules' tensors, as `<index>.weight`, `<index>.bias` and `<index>.residual`
+)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ T = TypeVar("T")
 _ATTEMPTS = 5
 
 
-def read_whole(folder: Path, read: Callable[[Path], T], discard: Callable[[T], object] = lambda result: None) -> T:
+def read_whole(
+    folder: Path, read: Callable[[Path], T], discard: Callable[[T], object] = lambda result: None
+) -> T:
     """The result of a `read` during which the folder stayed the same. Any other goes to `discard`.
 
     That covers other processes too, if `read` waits for them. Nothing may open the folder's files afterwards.
@@ -28,7 +30,9 @@ def read_whole(folder: Path, read: Callable[[Path], T], discard: Callable[[T], o
         if _identity(folder) == before:
             return result
         discard(result)
-    raise LlmcError(f"{folder} changed each of {_ATTEMPTS} times that it was read. Wait for its build or copy to end.")
+    raise LlmcError(
+        f"{folder} changed each of {_ATTEMPTS} times that it was read. Wait for its build or copy to end."
+    )
 
 
 def _identity(folder: Path) -> list[tuple[int, ...]]:

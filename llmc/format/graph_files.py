@@ -39,7 +39,13 @@ def save_graph(graph: ir.Graph, folder: Path) -> None:
         weight, row_bytes = tensor.weight, tensor.weight.nbytes // tensor.weight.shape[0]
         runs += [(weight, start, stop, offset + start * row_bytes) for start, stop in weight.runs()]
         value.const_value = ir.ExternalTensor(
-            WEIGHTS_FILE, offset, weight.nbytes, tensor.dtype, shape=tensor.shape, name=name, base_dir=folder
+            WEIGHTS_FILE,
+            offset,
+            weight.nbytes,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=name,
+            base_dir=folder,
         )
         offset += weight.nbytes + -weight.nbytes % _ALIGNMENT
 
@@ -73,7 +79,9 @@ def load_graph(folder: Path) -> ir.Graph:
     for name, value in graph.initializers.items():
         tensor = value.const_value
         if not isinstance(tensor, ir.ExternalTensor) or tensor.location != WEIGHTS_FILE:
-            raise LlmcError(f"{folder / GRAPH_FILE} keeps {name} outside {WEIGHTS_FILE}. Build the engine again.")
+            raise LlmcError(
+                f"{folder / GRAPH_FILE} keeps {name} outside {WEIGHTS_FILE}. Build the engine again."
+            )
     return graph
 
 

@@ -98,8 +98,12 @@ class Manifest:
     embedding: Embedding = field(default_factory=Embedding)
     draft: Draft | None = None
     unpositioned_token: int | None = None  # it takes position 0 and is not counted; the others count from 1
-    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, as keywords of `generate`
-    followed: dict[str, list[str]] = field(default_factory=dict)  # the checkpoint's files, and the settings of each
+    sampling_defaults: dict[str, Any] = field(
+        default_factory=dict
+    )  # the checkpoint's, as keywords of `generate`
+    followed: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # the checkpoint's files, and the settings of each
 
     @property
     def ranks(self) -> int:
@@ -119,7 +123,9 @@ class Manifest:
     def check_head(self, head: str) -> None:
         if head not in self.heads:
             heads = ", ".join(self.heads)
-            raise LlmcError(f"This {self.architecture} engine has no `{head}` head. Its heads are: {heads}.")
+            raise LlmcError(
+                f"This {self.architecture} engine has no `{head}` head. Its heads are: {heads}."
+            )
 
     def rank_folder(self, folder: Path, rank: int) -> Path:
         """Where a rank's graph and weights lie. Rank `stage * tp + shard` runs that shard of that stage."""
@@ -162,7 +168,9 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     if not path.is_file():
         cause = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
-        raise LlmcError(f"{folder} is not an llmc engine: {cause}. Make one with `llmc build MODEL -o DIR`.")
+        raise LlmcError(
+            f"{folder} is not an llmc engine: {cause}. Make one with `llmc build MODEL -o DIR`."
+        )
     content = read_json(path)
     if content.get("format") != FORMAT:
         raise LlmcError(f"{path} is not the manifest of an llmc engine.")
@@ -173,7 +181,9 @@ def read_manifest(folder: Path) -> Manifest:
         )
     stored_checksum = content.pop("checksum", None)
     if stored_checksum != checksum(content):
-        raise LlmcError(f"{path} was altered after the build: its checksum differs. Build the engine again.")
+        raise LlmcError(
+            f"{path} was altered after the build: its checksum differs. Build the engine again."
+        )
     try:
         if lacking := [brief(name) for name in content.get("requires", []) if name not in FEATURES]:
             raise LlmcError(
@@ -190,7 +200,9 @@ def read_manifest(folder: Path) -> Manifest:
 def verify_files(folder: Path, manifest: Manifest, digests: bool = True) -> None:
     """Refuse a folder whose files are not the ones that were built. Without `digests`, sizes alone count."""
     if manifest.digest_method not in PIECE_SUMS:
-        raise LlmcError(f"{folder} has digests by {brief(manifest.digest_method)}. Upgrade llmc to check them.")
+        raise LlmcError(
+            f"{folder} has digests by {brief(manifest.digest_method)}. Upgrade llmc to check them."
+        )
     for name, expected in manifest.files.items():
         path = inside(folder, name, folder / MANIFEST_FILE)
         if not path.is_file():
@@ -201,4 +213,6 @@ def verify_files(folder: Path, manifest: Manifest, digests: bool = True) -> None
             fault = "was altered after the build: its checksum differs"
         else:
             continue
-        raise LlmcError(f"{path} {fault}. Copy the engine again, or run: {manifest.rebuild_command(folder)}")
+        raise LlmcError(
+            f"{path} {fault}. Copy the engine again, or run: {manifest.rebuild_command(folder)}"
+        )

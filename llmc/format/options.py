@@ -96,10 +96,14 @@ class LoadOptions:
     threads: int | None = None
     verify: bool = True  # without it, files are checked by their size alone
     draft: str | None = None  # "ngram", or an engine's folder
-    draft_tokens: int | None = None  # the most that a step verifies for one sequence; the runtime fills in the default
+    draft_tokens: int | None = (
+        None  # the most that a step verifies for one sequence; the runtime fills in the default
+    )
     taps: bool = False  # for golden checks and draft heads: steps also return every layer's output
     tap_indices: Sequence[int] | None = None  # or only these, of which 0 is the embedding
-    isolate_layers: bool = False  # with `taps`: every layer reads the embedding, so that each can be judged alone
+    isolate_layers: bool = (
+        False  # with `taps`: every layer reads the embedding, so that each can be judged alone
+    )
 
     def __post_init__(self) -> None:
         _make_plain(self)
@@ -118,7 +122,9 @@ class LoadOptions:
             raise LlmcError(f'`draft` must be "ngram" or the folder of an engine, not {brief(self.draft)}.')
         check_count("threads", self.threads, 1, 1024, optional=True)
         if self.device is not None and not re.fullmatch(r"cpu|cuda|(cuda:)?\d{1,3}", str(self.device)):
-            raise LlmcError(f"`device` must be cpu, cuda, cuda:N or a GPU's number, not {brief(self.device)}.")
+            raise LlmcError(
+                f"`device` must be cpu, cuda, cuda:N or a GPU's number, not {brief(self.device)}."
+            )
 
     @property
     def gpu_index(self) -> int:

@@ -85,7 +85,9 @@ class Signature:
             else:
                 signature.received[name] = value
         updated = set(map(updated_name, signature.caches))
-        signature.results.update((str(value.name), value) for value in graph.outputs if value.name not in updated)
+        signature.results.update(
+            (str(value.name), value) for value in graph.outputs if value.name not in updated
+        )
         return signature
 
     @property

@@ -33,7 +33,9 @@ def checker(model: str, options: BuildOptions) -> Callable[[Path], None]:
         report = check(engine, record_checkpoint(subject))
         if not report.passed:
             print(render.text(report), file=sys.stderr)
-            raise CheckFailed(f"{report.summary} The engine was not kept; build without --check to examine it.")
+            raise CheckFailed(
+                f"{report.summary} The engine was not kept; build without --check to examine it."
+            )
         print(f"Golden check. {report.summary}", *report.notes, sep="\n", file=sys.stderr)
 
     return verify

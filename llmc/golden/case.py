@@ -53,7 +53,9 @@ class Case:
     top_tokens: Array
     top_logprobs: Array
     scores: Array
-    margins: Array  # [layers or none, positions]: the least lead of any choice of experts that a row depends on
+    margins: (
+        Array  # [layers or none, positions]: the least lead of any choice of experts that a row depends on
+    )
 
     @staticmethod
     def of(task: Task, outputs: Outputs, causal: bool) -> "Case":

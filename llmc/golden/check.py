@@ -112,7 +112,9 @@ def _measure_paths(replay: Replay, cases: list[Case], errors: Errors) -> None:
     # A step that generates wants no hidden states when it serves, and takes other kernels if it does.
     hidden = "generate" not in replay.manifest.heads
     requests = [
-        ProbeRequest(case.task.as_prompt(), len(case.continuation), case.continuation, case.positions, hidden)
+        ProbeRequest(
+            case.task.as_prompt(), len(case.continuation), case.continuation, case.positions, hidden
+        )
         for case in cases
     ]
     for case, request in zip(cases, requests, strict=True):
@@ -177,10 +179,14 @@ def _run_alone(
     # The odd taps are the layers' own outputs.
     layers = np.array([[one.taps[position][1::2] for position in positions] for one in seen])
     hidden = np.array([np.concatenate(one.hidden) for one in seen])
-    return np.concatenate([layers.transpose(2, 0, 1, 3), hidden[None]]), np.reshape(heads, (len(inputs), -1))
+    return np.concatenate([layers.transpose(2, 0, 1, 3), hidden[None]]), np.reshape(
+        heads, (len(inputs), -1)
+    )
 
 
-def _notes(manifest: Manifest, engine: Provenance, golden: Golden, skipped: int, changed: list[str]) -> list[str]:
+def _notes(
+    manifest: Manifest, engine: Provenance, golden: Golden, skipped: int, changed: list[str]
+) -> list[str]:
     notes = []
     if changed:
         count = f"{len(changed)} of {len(manifest.source_tensors)}"

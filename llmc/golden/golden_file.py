@@ -123,7 +123,9 @@ def read_golden(path: Path) -> Golden:
     except LlmcError as error:
         raise LlmcError(f"{error} Give a whole file from `llmc golden record`.") from None
     if content.get("format") != FORMAT:
-        raise LlmcError(f"{path} is not an llmc golden. Make one with `llmc golden record MODEL -o GOLDEN`.")
+        raise LlmcError(
+            f"{path} is not an llmc golden. Make one with `llmc golden record MODEL -o GOLDEN`."
+        )
     if content.get("format_version") not in (1, FORMAT_VERSION):
         raise LlmcError(
             f"{path} has golden format version {brief(content.get('format_version'))}, and llmc {VERSION} "

@@ -58,14 +58,18 @@ class Deviation:
 class Isolated:
     seed: int
     magnitudes: list[float]
-    states: Array  # sketches, [layers + 1, PROMPTS, TOKENS]: of each layer's output, then of the final norm's
+    states: (
+        Array  # sketches, [layers + 1, PROMPTS, TOKENS]: of each layer's output, then of the final norm's
+    )
     heads: Array  # sketches of the last token's logits or the scores, one for each prompt or none
     margins: Array  # [layers or none, PROMPTS, TOKENS]: by how much the routers' choices led
     # [stages, magnitudes]: the bias of the reference itself, once its weights and values are rounded to bfloat16.
     rounding: Array
 
     @staticmethod
-    def of(seed: int, magnitudes: list[float], exact: Mapping[str, Array], rounded: Mapping[str, Array]) -> "Isolated":
+    def of(
+        seed: int, magnitudes: list[float], exact: Mapping[str, Array], rounded: Mapping[str, Array]
+    ) -> "Isolated":
         heads = sketch(exact["heads"][: None if exact["heads"].size else 0])
         record = Isolated(seed, magnitudes, sketch(exact["states"]), heads, exact["margins"], np.zeros(0))
         stages = record.deviations(rounded["states"], rounded["heads"])

@@ -22,7 +22,9 @@ _MAX_WINDOW = 8192
 _LONG_PROMPT = 1024
 _KEPT_POSITIONS = 100  # over all prompts; each takes 176 bytes a layer
 
-Lines = Mapping[str, Line] | None  # the user's prompts by the names that messages call them, or None for the default
+Lines = (
+    Mapping[str, Line] | None
+)  # the user's prompts by the names that messages call them, or None for the default
 
 
 def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_tokens: int) -> list[Task]:
@@ -37,13 +39,17 @@ def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_t
     elif 0 < len(given) <= MAX_PROMPTS:
         prompts = [_read(reader, head, name, line) for name, line in given.items()]
     else:
-        raise LlmcError(f"A golden holds 1 to {MAX_PROMPTS} prompts, and the input has {'more' if given else 'none'}.")
+        raise LlmcError(
+            f"A golden holds 1 to {MAX_PROMPTS} prompts, and the input has {'more' if given else 'none'}."
+        )
     tasks = []
     quota = max(4, _KEPT_POSITIONS // len(prompts))
     for prompt in prompts:
         length = len(prompt.tokens)
         count = min(new_tokens, manifest.max_seq_len - length)
-        if length > _LONG_PROMPT:  # the reference has no cache, so each new token costs it a pass over the prompt
+        if (
+            length > _LONG_PROMPT
+        ):  # the reference has no cache, so each new token costs it a pass over the prompt
             count = min(count, 2)
         positions = _positions(length, count, [*windows, *_EDGES], quota)
         types = prompt.token_types if typed and any(prompt.token_types or ()) else None
@@ -76,7 +82,9 @@ def _default_lengths(windows: list[int], room: int) -> list[int]:
     lengths = [*_LENGTHS]
     for window in windows:
         if window > _MAX_WINDOW and window + 2 <= room:
-            warn(f"No default prompt crosses the attention window of {window} tokens. Give a longer one with --input.")
+            warn(
+                f"No default prompt crosses the attention window of {window} tokens. Give a longer one with --input."
+            )
         elif max(lengths) < window + 2 <= room:
             lengths.append(window + 8)
     return sorted({max(1, min(length, room)) for length in lengths})

@@ -22,7 +22,15 @@ from llmc.format.manifest import Manifest, is_engine, read_manifest, verify_file
 from llmc.format.options import LoadOptions
 from llmc.golden import isolated
 from llmc.golden.case import Case, Outputs, Task
-from llmc.golden.golden_file import FORMAT, MAX_NEW_TOKENS, Golden, ModelOutline, Provenance, encode, short_name
+from llmc.golden.golden_file import (
+    FORMAT,
+    MAX_NEW_TOKENS,
+    Golden,
+    ModelOutline,
+    Provenance,
+    encode,
+    short_name,
+)
 from llmc.golden.prompts import Lines, plan_tasks
 from llmc.golden.reference import ReferenceOptions, read_arrays, run_recorder
 from llmc.golden.replay import Replay, replaying
@@ -43,21 +51,27 @@ def record_file(model: str, out: Path, options: ReferenceOptions, lines: Lines, 
     out = out.expanduser()
     start = read_start(out, 256) if out.is_file() else b""
     if start and FORMAT.encode() not in start.replace(b"\0", b""):
-        raise LlmcError(f"{out} exists and is not an llmc golden, so it is never replaced. Choose another -o.")
+        raise LlmcError(
+            f"{out} exists and is not an llmc golden, so it is never replaced. Choose another -o."
+        )
     with staged_file(out) as file:
         golden = record(model, options, lines, new_tokens)
         file.write(encode(golden))
     return golden
 
 
-def record(model: str, options: ReferenceOptions, lines: Lines = None, new_tokens: int = NEW_TOKENS) -> Golden:
+def record(
+    model: str, options: ReferenceOptions, lines: Lines = None, new_tokens: int = NEW_TOKENS
+) -> Golden:
     check_count("max_tokens", new_tokens, 2, MAX_NEW_TOKENS)
     if is_engine(folder := Path(model).expanduser()):
         return _record_engine(folder, options, lines, new_tokens)
     return record_checkpoint(Subject(model, options), lines, new_tokens)
 
 
-def record_checkpoint(subject: Subject, lines: Lines = None, new_tokens: int = NEW_TOKENS, seed: int = 0) -> Golden:
+def record_checkpoint(
+    subject: Subject, lines: Lines = None, new_tokens: int = NEW_TOKENS, seed: int = 0
+) -> Golden:
     """`seed` chooses the inputs on which each layer is recorded alone."""
     options = subject.options
     magnitudes = isolated.NORMALISED_MAGNITUDES if subject.normalises_embedding else isolated.MAGNITUDES
@@ -104,7 +118,9 @@ def _samples(reader: PromptReader, lines: Lines) -> list[Sample]:
 def _reference_outputs(path: Path, manifest: Manifest) -> Outputs:
     arrays = read_arrays(path)
     if "embedding" not in arrays:
-        pooled = [_pooled(arrays["hidden"].astype(np.float64), mode) for mode in manifest.pooling.split("+")]
+        pooled = [
+            _pooled(arrays["hidden"].astype(np.float64), mode) for mode in manifest.pooling.split("+")
+        ]
         arrays["embedding"] = np.concatenate(pooled)[: manifest.embedding_size]
     return Outputs(arrays.pop("continuation").tolist(), **arrays)
 
@@ -124,16 +140,22 @@ def _pooled(hidden: Array, mode: str) -> Array:
 def _isolated(scratch: Path, seed: int, magnitudes: list[float]) -> isolated.Isolated | None:
     exact, rounded = read_arrays(scratch / "exact.npz"), read_arrays(scratch / "rounded.npz")
     if not all(np.isfinite(array).all() for array in (*exact.values(), *rounded.values())):
-        warn("The reference gives NaN or infinity on made-up inputs, so this golden cannot judge each layer alone.")
+        warn(
+            "The reference gives NaN or infinity on made-up inputs, so this golden cannot judge each layer alone."
+        )
         return None
     return isolated.Isolated.of(seed, magnitudes, exact, rounded)
 
 
 def _warn_of_missing_texts(tokenizer: Tokenizer, result: dict[str, Any]) -> None:
     if "no_texts" in result:
-        warn(f"transformers cannot run the tokenizer ({result['no_texts']}), so this golden holds no texts or chats.")
+        warn(
+            f"transformers cannot run the tokenizer ({result['no_texts']}), so this golden holds no texts or chats."
+        )
     elif tokenizer.settings.chat_template and all(sample["kind"] != "chat" for sample in result["texts"]):
-        warn("In transformers the chat template refuses every default chat. Give one that it takes with --input.")
+        warn(
+            "In transformers the chat template refuses every default chat. Give one that it takes with --input."
+        )
 
 
 def _reference_settings(subject: Subject, result: dict[str, Any]) -> Settings:
@@ -213,7 +235,11 @@ def _cases(tasks: list[Task], outputs: Iterable[Outputs], manifest: Manifest, dt
     cases = []
     for task, output in zip(tasks, outputs, strict=True):
         if not output.finite:
-            advice = "float16 overflowed: use bfloat16 or float32" if dtype == "float16" else "check the weights"
-            raise LlmcError(f"The reference's own output holds NaN or infinity, so it makes no golden; {advice}.")
+            advice = (
+                "float16 overflowed: use bfloat16 or float32" if dtype == "float16" else "check the weights"
+            )
+            raise LlmcError(
+                f"The reference's own output holds NaN or infinity, so it makes no golden; {advice}."
+            )
         cases.append(Case.of(task, output, manifest.causal))
     return cases

@@ -57,7 +57,9 @@ def run_recorder(request: dict[str, Any], scratch: Path, python: str | None) -> 
         gc.collect()  # hooks hold the model in a cycle, and an engine may need its memory next
     result = read_json(scratch / "result.json")
     if "error" in result:
-        advice = OLD_CODE if request["kind"] == "remote-code" else "For a large model, see --dtype and --device."
+        advice = (
+            OLD_CODE if request["kind"] == "remote-code" else "For a large model, see --dtype and --device."
+        )
         if request["sentences"]:
             advice += " With --pooling, the recording does without sentence-transformers."
         raise LlmcError(f"The reference {request['class']} failed {result['error'].rstrip('.')}. {advice}")
@@ -69,11 +71,15 @@ def _run_elsewhere(python: str, scratch: Path) -> None:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     except OSError as error:
-        raise LlmcError(f"Cannot run {python}: {error.strerror}. Give --reference-python ENV/bin/python.") from None
+        raise LlmcError(
+            f"Cannot run {python}: {error.strerror}. Give --reference-python ENV/bin/python."
+        ) from None
     if not (scratch / "result.json").exists():
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         cause = "it was killed, perhaps for memory" if done.returncode < 0 else brief(last, 200)
-        raise LlmcError(f"{python} did not finish the recording ({cause}). It needs torch and transformers.")
+        raise LlmcError(
+            f"{python} did not finish the recording ({cause}). It needs torch and transformers."
+        )
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -24,7 +24,9 @@ class Replay:
 
     def run(self, requests: Sequence[ProbeRequest]) -> list[Observation]:
         """All at once, so that they share steps."""
-        handles = self._runtime.submit_all([replace(request, adapter=self._adapter) for request in requests])
+        handles = self._runtime.submit_all(
+            [replace(request, adapter=self._adapter) for request in requests]
+        )
         return [handle.result() for handle in handles]
 
     def read(self, head: str, prompts: Sequence[Any]) -> list[Array]:

@@ -73,7 +73,9 @@ class Report:
         if self.passed:
             result = max(self.results, key=lambda result: result.values["worst"])
             worst, limit = result.values["worst"], result.limits["worst"]
-            held_to += "; wider limits after a router's near ties" * any(one.after_tie for one in self.results)
+            held_to += "; wider limits after a router's near ties" * any(
+                one.after_tie for one in self.results
+            )
             return f"Passed: {held_to}; the worst error is {worst:.2g} (limit {limit:.2g})."
         first = self.failures[0]
         paths = f", in {', '.join(self.first_bad_paths)}" if isinstance(first, Result) else ""
@@ -94,7 +96,9 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         def entry(result: Result) -> dict[str, Any]:
-            values = {name: value if math.isfinite(value) else None for name, value in result.values.items()}
+            values = {
+                name: value if math.isfinite(value) else None for name, value in result.values.items()
+            }
             if result.path == "alone":
                 values["limit"] = result.limits["bias"] if result.finite else None
             place = {"stage": result.stage, "path": result.path, "after_tie": result.after_tie}
@@ -115,6 +119,8 @@ class Report:
             "roundings": self.bar.roundings,
             "tolerance": asdict(self.bar.tolerance()),
             "settings": [asdict(finding) for finding in self.findings],
-            "results": [entry(result) for result in sorted(self.results, key=lambda result: ranks[result.stage])],
+            "results": [
+                entry(result) for result in sorted(self.results, key=lambda result: ranks[result.stage])
+            ],
             "alone": [entry(result) for result in self.alone],
         }

@@ -66,7 +66,9 @@ def _on_path(place: Place, rows: dict[str, list[float]], bar: Bar) -> Result:
     return Result(stage, place.path, count, values, limits, place.after_tie, any(rows.get("sampler", ())))
 
 
-def judge_alone(expected: Isolated, states: Array, heads: Array, head: str, errors: Errors, bar: Bar) -> list[Result]:
+def judge_alone(
+    expected: Isolated, states: Array, heads: Array, head: str, errors: Errors, bar: Bar
+) -> list[Result]:
     """The embedding has nothing before it, so its error in a prefill is its own."""
     embedding = errors.rows[Place(0, "prefill")]["error"]
     values = {"bias": float(np.mean(embedding))}

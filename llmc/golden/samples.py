@@ -31,8 +31,16 @@ _WEATHER = {
         "required": ["town"],
     },
 }
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"town": "Tromsø"}}}
-_TURNS = [_QUESTION, {"role": "assistant", "content": " Yes.\n"}, {"role": "user", "content": "And tomorrow?"}]
+_CALL = {
+    "id": "call00001",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"town": "Tromsø"}},
+}
+_TURNS = [
+    _QUESTION,
+    {"role": "assistant", "content": " Yes.\n"},
+    {"role": "user", "content": "And tomorrow?"},
+]
 _TOOL_TURNS = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},

@@ -69,7 +69,11 @@ def _compare_samples(folder: Path, manifest: Manifest, samples: list[Sample]) ->
         "chat template": [sample for sample in samples if sample.kind == "chat"],
     }
     return [
-        Finding(stage, len(own), [fault for sample in own if (fault := _sample_fault(sample, tokenizer, decodes))])
+        Finding(
+            stage,
+            len(own),
+            [fault for sample in own if (fault := _sample_fault(sample, tokenizer, decodes))],
+        )
         for stage, own in stages.items()
         if own
     ]

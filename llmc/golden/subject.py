@@ -21,7 +21,10 @@ from llmc.ops import Experts, op_of
 from llmc.weights.recipes import DTYPES
 
 _NOT_IN_TRANSFORMERS = ("DeciLM", "InternLM2")
-_SCHEME_KEYS = ("quantization_config", "compression_config")  # the recorder hands transformers plain weights
+_SCHEME_KEYS = (
+    "quantization_config",
+    "compression_config",
+)  # the recorder hands transformers plain weights
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt")
 _BASELINE = "record a trusted engine as a baseline: `llmc golden record DIR -o GOLDEN`"
 
@@ -33,7 +36,9 @@ class Subject:
         folder, config = files.folder, files.config
         self._architecture = find_architecture(config)
         if self._architecture.head == "draft":
-            raise LlmcError(f"{folder} is a draft head, which gives no answers of its own. Check the model it serves.")
+            raise LlmcError(
+                f"{folder} is a draft head, which gives no answers of its own. Check the model it serves."
+            )
         self.kind, self._class = self._choose_class()
         # No weight of the plan is read. This target has every weight format.
         length = options.max_seq_len and min(options.max_seq_len, self._architecture.config.context)
@@ -43,7 +48,9 @@ class Subject:
         self.manifest, (self.graph,) = planned.manifest, planned.graphs
         needed = self.manifest.parameters * DTYPES[options.dtype].itemsize
         if options.device in (None, "cpu") and needed > (free := free_host_bytes()):
-            advice = "Run `llmc golden record` with --dtype bfloat16 or --device auto, then `llmc golden check`"
+            advice = (
+                "Run `llmc golden record` with --dtype bfloat16 or --device auto, then `llmc golden check`"
+            )
             raise out_of_memory(f"The reference in {options.dtype}", needed, free, advice)
 
     @property

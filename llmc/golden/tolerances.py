@@ -28,11 +28,17 @@ TOLERANCES = {
     "another expert": Tolerance(0.4, 1.7, 0.1, 0.5),  # for rows that follow a near tie in a router
 }
 
-_COARSENESS = {"float32": 0.0, "float16": 1 / 8, "bfloat16": 1.0}  # of each type's steps, against bfloat16's
+_COARSENESS = {
+    "float32": 0.0,
+    "float16": 1 / 8,
+    "bfloat16": 1.0,
+}  # of each type's steps, against bfloat16's
 _LEAST_BIAS = 0.002
 _LEAST_BFLOAT16_BIAS = 0.003
 _ROUNDING_ROOM = 1.5
-_CHANCE_ROOM = 13  # in standard errors of the squared bias, whose tail is long. For a layer: half its noise.
+_CHANCE_ROOM = (
+    13  # in standard errors of the squared bias, whose tail is long. For a layer: half its noise.
+)
 _FLOAT32_TIE = 2e-5
 _EMBEDDING_ERROR = 0.01  # in bfloat16: a few roundings, with nothing before them
 

@@ -70,6 +70,7 @@ def add_scores(
     add_output(module.linear(x, count, "scores", bias), "scores")
     return replace(
         classifier,
-        labels=classifier.labels or [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)],
+        labels=classifier.labels
+        or [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)],
         multi_label=config.get("problem_type") == "multi_label_classification",
     )

@@ -22,7 +22,9 @@ class Mixture:
     up: Matrix
     down: Matrix
 
-    def __call__(self, op: Experts, x: ir.Value, logits: ir.Value, before: ir.Node | None = None) -> ir.Value:
+    def __call__(
+        self, op: Experts, x: ir.Value, logits: ir.Value, before: ir.Node | None = None
+    ) -> ir.Value:
         up, down = self.up, self.down
         if up.order is not None or down.order is not None:
             raise LlmcError(

@@ -98,17 +98,23 @@ class Module:
     def linear(self, x: ir.Value, outputs: int, role: Role, bias: bool = False) -> ir.Value:
         return self.projection(outputs, width(x), role, bias)(x)
 
-    def embed(self, config: Config, scale: float = 1.0, embeds_scale: float = 1.0, tap: bool = True) -> ir.Value:
+    def embed(
+        self, config: Config, scale: float = 1.0, embeds_scale: float = 1.0, tap: bool = True
+    ) -> ir.Value:
         """The tokens' rows. With `tap` they are the first layer's input, and marked as by `output`."""
         tracer = self.tracer
-        stored = Module(tracer, tracer.table_stored_in or self.name).matrix(config.vocabulary, config.hidden)
+        stored = Module(tracer, tracer.table_stored_in or self.name).matrix(
+            config.vocabulary, config.hidden
+        )
         if stored.format != "dense":
             raise LlmcError(f"{stored.name} is quantised; llmc needs the embedding table unquantised.")
         tracer.table = Projection(Matrix.of(self.name, stored.data), None, "vocabulary")
         x = tracer.look_up(tracer.table, "token_ids", Embed(scale=scale, embeds_scale=embeds_scale))
         return self.output(x) if tap else x
 
-    def rms_norm(self, x: ir.Value, eps: float, size: int | None = None, plus_one: bool = False) -> ir.Value:
+    def rms_norm(
+        self, x: ir.Value, eps: float, size: int | None = None, plus_one: bool = False
+    ) -> ir.Value:
         """With `size`, each run of that many columns is normalised alone."""
         return Norm("rms", eps)(x, self._float32("weight", size or width(x), float(plus_one)))
 

@@ -52,7 +52,9 @@ class Projection:
         op = Linear(matrix.format, int(matrix.round_input))
         return self._attach(op.node(x, *weights, before=before))
 
-    def lookup(self, op: Embed, tokens: ir.Value, embeds: ir.Value, before: ir.Node | None = None) -> ir.Value:
+    def lookup(
+        self, op: Embed, tokens: ir.Value, embeds: ir.Value, before: ir.Node | None = None
+    ) -> ir.Value:
         graph, matrix = graph_of(tokens), self.matrix
         assert matrix.format != "fp8" and matrix.zero is None and matrix.order is None
         table = constant(graph, f"{matrix.name}.weight", matrix.data)

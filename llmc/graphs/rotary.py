@@ -21,7 +21,9 @@ def rotary(module: Module, config: Config, head_dim: int, partial: float | None 
     return _angles(module, config, rope_settings(config), head_dim, partial)
 
 
-def layer_rotary(module: Module, config: Config, head_dim: int, kind: str, base: str, scaled: bool) -> ir.Value:
+def layer_rotary(
+    module: Module, config: Config, head_dim: int, kind: str, base: str, scaled: bool
+) -> ir.Value:
     """The angles for layers of one `kind`, in families that keep rope settings for each.
 
     In transformers 4's spelling the key `base` holds their theta, and `rope_scaling` counts if `scaled`.

@@ -96,7 +96,9 @@ class Adapter:
             if name not in shapes:
                 self.reject(f"changes {pair.module}, which this model does not have")
             if pair.shape != tuple(shapes[name]):
-                self.reject(f"has a {pair.module} of shape {list(pair.shape)}, and this model {list(shapes[name])}")
+                self.reject(
+                    f"has a {pair.module} of shape {list(pair.shape)}, and this model {list(shapes[name])}"
+                )
         # A shallower model of the same width shows only in what is missing.
         prefix = max((pair.module.removesuffix(name) for name, pair in used.items()), key=len, default="")
         for name in shapes:
@@ -118,12 +120,16 @@ def read_adapter(folder: Path) -> Adapter:
     for stored, weight in open_tensors(path).items():
         name = stored.removeprefix("base_model.model.")
         if weight.dtype not in (*DTYPES.values(), np.float64) or 0 in weight.shape:
-            raise LlmcError(f"Tensor {stored} in {path} is {weight.dtype} {list(weight.shape)}; llmc needs floats.")
+            raise LlmcError(
+                f"Tensor {stored} in {path} is {weight.dtype} {list(weight.shape)}; llmc needs floats."
+            )
         if match := _FACTOR.fullmatch(name):
             pair = halves.setdefault((match["module"], bool(match["table"])), {})
             pair[match["linear"] or match["table"]] = weight
         elif "lora_" in name:
-            raise LlmcError(f"Tensor {stored} in {path} is no part of plain LoRA. Merge the adapter with PEFT.")
+            raise LlmcError(
+                f"Tensor {stored} in {path} is no part of plain LoRA. Merge the adapter with PEFT."
+            )
         elif ".original_module." in name:  # what a trained copy started from
             saved.setdefault(short(_WRAPPER.sub("", name)), weight)
         else:
@@ -132,11 +138,15 @@ def read_adapter(folder: Path) -> Adapter:
     for (module, table), pair in halves.items():
         factors[short(module)] = _pair(path, config, module, table, pair)
     if not factors or len(factors) != len(halves):
-        raise LlmcError(f"{path} holds {'a module under two names' if factors else 'no LoRA tensors'}. Save it again.")
+        raise LlmcError(
+            f"{path} holds {'a module under two names' if factors else 'no LoRA tensors'}. Save it again."
+        )
     return Adapter(folder, config, factors, saved)
 
 
-def _pair(path: Path, config: AdapterConfig, module: str, table: bool, halves: dict[str, Weight]) -> Factors:
+def _pair(
+    path: Path, config: AdapterConfig, module: str, table: bool, halves: dict[str, Weight]
+) -> Factors:
     if len(halves) < 2:
         raise LlmcError(f"{path} holds only one of lora_A and lora_B for {module}. Save it again.")
     a, b, rank = halves["A"], halves["B"], config.rank(module)
@@ -147,7 +157,9 @@ def _pair(path: Path, config: AdapterConfig, module: str, table: bool, halves: d
         )
     follows_table = config.keeps_tied and not _IN_LAYER.search(module)  # PEFT then lists the table alone
     if not (config.targets(module) or follows_table):
-        config.refuse("target_modules", f"it to cover {module}, which has tensors that PEFT would leave out")
+        config.refuse(
+            "target_modules", f"it to cover {module}, which has tensors that PEFT would leave out"
+        )
     return Factors(module, a, b, config.scale(module), table)
 
 

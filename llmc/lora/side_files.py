@@ -11,7 +11,12 @@ from llmc.base.files import MAX_TEXT_BYTES, read_start
 _PATTERNS = {
     "pooling and modules": ["modules.json", "*_Pooling/config.json", "*_Dense/*", "*_LayerNorm/*"],
     "prompts and text settings": ["config_sentence_transformers.json", "sentence_*_config.json"],
-    "tokenizer, EOS and pad token": ["tokenizer*", "vocab.*", "special_tokens_map.json", "added_tokens.json"],
+    "tokenizer, EOS and pad token": [
+        "tokenizer*",
+        "vocab.*",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ],
     "labels and pad token": ["config.json"],
     "chat template": ["chat_template.*"],
     "EOS and sampling defaults": ["generation_config.json"],

@@ -55,12 +55,16 @@ class Slots:
     """What loading an adapter has to know. Every rank has the whole model's modules, so all refuse alike."""
 
     sites: list[Site]
-    head: tuple[str, str] | None = None  # a classifier's module that adapters may replace, and its initializer
+    head: tuple[str, str] | None = (
+        None  # a classifier's module that adapters may replace, and its initializer
+    )
     tables: dict[str, list[int]] = field(default_factory=dict)  # `table_checksums`, by tensor
     side_files: dict[str, int] = field(default_factory=dict)  # `side_file_checksums` of what was built
 
     def store(self, graph: ir.Graph) -> None:
-        sites = [[site.name, site.rank, list(map(_pack, site.parts)), site.embed_scale] for site in self.sites]
+        sites = [
+            [site.name, site.rank, list(map(_pack, site.parts)), site.embed_scale] for site in self.sites
+        ]
         values = {**vars(self), "version": _VERSION, "sites": sites}
         graph.metadata_props[_KEY] = json.dumps(values, separators=(",", ":"))
 
@@ -68,8 +72,13 @@ class Slots:
     def of(graph: ir.Graph) -> Slots:
         values = json.loads(graph.metadata_props.get(_KEY, "{}"))
         if values.get("version") != _VERSION:
-            raise LlmcError("This engine has no adapter slots that this llmc knows. Build it with --adapter-slots N.")
-        sites = [Site(name, rank, tuple(map(_unpack, parts)), scale) for name, rank, parts, scale in values["sites"]]
+            raise LlmcError(
+                "This engine has no adapter slots that this llmc knows. Build it with --adapter-slots N."
+            )
+        sites = [
+            Site(name, rank, tuple(map(_unpack, parts)), scale)
+            for name, rank, parts, scale in values["sites"]
+        ]
         head = values["head"] and tuple(values["head"])
         return Slots(sites, head, values["tables"], values.get("side_files", {}))
 
@@ -77,7 +86,12 @@ class Slots:
 def _pack(part: Origin) -> list[Any]:
     """Rows come in long, even strides, so the steps between them compress to a few bytes."""
     steps = np.diff(part.rows, prepend=0).astype("<i4")
-    return [part.module, part.shape, base64.b64encode(zlib.compress(steps.tobytes())).decode(), part.columns]
+    return [
+        part.module,
+        part.shape,
+        base64.b64encode(zlib.compress(steps.tobytes())).decode(),
+        part.columns,
+    ]
 
 
 def _unpack(packed: list[Any]) -> Origin:

@@ -57,7 +57,9 @@ class SlotLayout:
         return (item for site in self._own_sites for item in site.arrange(changes).items())
 
 
-def _check_saved(adapter: Adapter, slots: Slots, shapes: dict[str, tuple[int, int]], dtype: np.dtype) -> Array | None:
+def _check_saved(
+    adapter: Adapter, slots: Slots, shapes: dict[str, tuple[int, int]], dtype: np.dtype
+) -> Array | None:
     """Refuse the whole tensors that a slot cannot stand in for, and return a classifier's new head."""
     head = None
     for name, weight in adapter.saved.items():
@@ -75,5 +77,7 @@ def _check_saved(adapter: Adapter, slots: Slots, shapes: dict[str, tuple[int, in
             change += f"{list(weight.shape)}, and this engine's {list(shapes[module])}"
         elif name in slots.tables and set(table_checksums(weight)) & set(slots.tables[name]):
             continue  # PEFT saves an unchanged copy of each table that it adapts
-        raise LlmcError(f"The adapter {adapter.folder} {change}. A slot cannot hold that: merge it with --lora.")
+        raise LlmcError(
+            f"The adapter {adapter.folder} {change}. A slot cannot hold that: merge it with --lora."
+        )
     return head

@@ -10,7 +10,15 @@ from onnx_ir import DataType
 
 from llmc.base.errors import LlmcError
 from llmc.ops import AddNorm, Attention, Norm, Op, PagedAttention, Spec
-from llmc.plugins_trt.schema import NAMESPACE, PLUGIN_OPS, VERSION, attributes, plugin_field, plugin_name, read_op
+from llmc.plugins_trt.schema import (
+    NAMESPACE,
+    PLUGIN_OPS,
+    VERSION,
+    attributes,
+    plugin_field,
+    plugin_name,
+    read_op,
+)
 
 _DTYPES = {
     "FLOAT": DataType.FLOAT,
@@ -68,7 +76,9 @@ class OpPlugin:
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
         return [input_types[index] for index in self._like]
 
-    def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any) -> list[Any]:
+    def get_output_shapes(
+        self, inputs: Sequence[Any], shape_inputs: Sequence[Any], expr_builder: Any
+    ) -> list[Any]:
         return [inputs[index] for index in self._like]
 
     def supports_format_combination(self, pos: int, in_out: Sequence[Any], num_inputs: int) -> bool:
@@ -163,4 +173,6 @@ def creators(trt: Any) -> list[Any]:
 def register_with(trt: Any) -> None:
     for creator in creators(trt):
         if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
-            raise LlmcError(f"TensorRT refused the plugin {creator.name}: another of that name is registered.")
+            raise LlmcError(
+                f"TensorRT refused the plugin {creator.name}: another of that name is registered."
+            )

@@ -43,7 +43,9 @@ class AdapterTable:
     def _loaded(self, name: str) -> LoadedAdapter:
         adapter = self._by_name.get(name) if isinstance(name, str) else None
         if adapter is None:
-            raise LlmcError(f"No adapter {brief(name)} is loaded. Loaded: {', '.join(self.names) or 'none'}.")
+            raise LlmcError(
+                f"No adapter {brief(name)} is loaded. Loaded: {', '.join(self.names) or 'none'}."
+            )
         return adapter
 
     def _fill(self, name: str, prepared: Mapping[str, Array], replacing: str | None) -> None:

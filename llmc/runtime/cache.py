@@ -56,7 +56,9 @@ class _Group:
     def growth(self, sequence: Sequence) -> int:
         """How many tokens' room it may still take."""
         length = len(sequence.tokens)
-        return max(0, min(sequence.max_length, self.window or _UNLIMITED, length + _FORESEEN_TOKENS) - length)
+        return max(
+            0, min(sequence.max_length, self.window or _UNLIMITED, length + _FORESEEN_TOKENS) - length
+        )
 
     def drop_behind(self, table: array, position: int) -> None:
         first = stop = self.first_seen(position)
@@ -73,7 +75,9 @@ class CacheManager:
     def __init__(self, groups: Iterable[CacheGroup], block_size: int) -> None:
         self.block_size = block_size
         self._groups = [_Group(group, block_size) for group in groups]
-        self._promised: dict[bytes, Sequence] = {}  # keys of blocks that a running sequence is about to publish
+        self._promised: dict[
+            bytes, Sequence
+        ] = {}  # keys of blocks that a running sequence is about to publish
 
     @property
     def capacity_tokens(self) -> int:
@@ -158,7 +162,9 @@ class CacheManager:
             if self._promised.get(key) is sequence:
                 del self._promised[key]
         for group, table in zip(self._groups, sequence.tables, strict=False):
-            group.allocator.release(filter(None, reversed(table)))  # the tail first: a prefix outlives its extensions
+            group.allocator.release(
+                filter(None, reversed(table))
+            )  # the tail first: a prefix outlives its extensions
         sequence.tables, sequence.published = [], 0
 
     def check_integrity(self, holders: Iterable[Sequence]) -> None:

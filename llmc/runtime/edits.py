@@ -21,7 +21,9 @@ class LogitEdits:
 
     def after(self, generated: list[int]) -> Array:
         params = self._params
-        seen, times = np.unique(np.array(generated if params.penalises else [], np.int64), return_counts=True)
+        seen, times = np.unique(
+            np.array(generated if params.penalises else [], np.int64), return_counts=True
+        )
         tokens = np.unique(np.concatenate([self._in_prompt, seen, self._biased]))
         edits = np.zeros(len(tokens), EDIT)
         edits["token"], edits["repetition"] = tokens, 1

@@ -122,7 +122,9 @@ class Engine:
         like = ReadRequest("classify", None, bool(truncate))
         return self._stack(like, self._run(self._reads(like, as_list(prompts), adapter)))
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False, adapter: Any = None) -> Array:
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, adapter: Any = None
+    ) -> Array:
         """float32 `[documents]`: the raw score of each as the second text of a pair with `query`."""
         pairs = rerank_pairs(self._runtime.manifest, query, documents)
         return self.classify(pairs, truncate=truncate, adapter=adapter)[:, 0]
@@ -188,7 +190,9 @@ class Engine:
         self._runtime.manifest.check_head(like.head)
         adapters = _per_prompt("adapter", adapter, prompts)
         read = self._runtime.prompts.read_many(prompts, like.head, like.truncate, like.prompt_name)
-        return [replace(like, prompt=prompt, adapter=name) for prompt, name in zip(read, adapters, strict=True)]
+        return [
+            replace(like, prompt=prompt, adapter=name) for prompt, name in zip(read, adapters, strict=True)
+        ]
 
     def _run(self, requests: list[Request]) -> list[Any]:
         handles = self._runtime.submit_all(requests)
@@ -201,7 +205,9 @@ class Engine:
             return [await handle.aresult() for handle in handles]
 
     def _stack(self, like: ReadRequest, rows: list[Array]) -> Array:
-        width = len(self.labels) if like.head == "classify" else self._runtime.embedder.width(like.dimensions)
+        width = (
+            len(self.labels) if like.head == "classify" else self._runtime.embedder.width(like.dimensions)
+        )
         return np.array(rows, np.float32).reshape(len(rows), width)
 
 

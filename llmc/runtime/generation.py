@@ -19,15 +19,23 @@ from llmc.weights.recipes import Array
 class SharedBySamples:
     """A request, checked and prepared once for its `n` samples."""
 
-    def __init__(self, request: GenerateRequest, reader: PromptReader, deliver: Callable[[object], None]) -> None:
+    def __init__(
+        self, request: GenerateRequest, reader: PromptReader, deliver: Callable[[object], None]
+    ) -> None:
         self.params = params = request.params
         self.manifest: Manifest = reader.manifest
         self.streams, self.deliver = request.stream, deliver
         params.check_token_ids(self.manifest.vocab_size)
-        self.prompt = reader.read(request.prompt, "generate", params.truncate, params.max_tokens or 1, params)
+        self.prompt = reader.read(
+            request.prompt, "generate", params.truncate, params.max_tokens or 1, params
+        )
         room = reader.max_length - len(self.prompt.tokens)
         if params.min_tokens > room:
-            bound = "context" if reader.max_length == self.manifest.max_seq_len else "cache pool (kv_cache_tokens)"
+            bound = (
+                "context"
+                if reader.max_length == self.manifest.max_seq_len
+                else "cache pool (kv_cache_tokens)"
+            )
             raise LlmcError(
                 f"`min_tokens` is {params.min_tokens}, but the {bound} of {reader.max_length} tokens leaves room for "
                 f"{room} after this prompt. Lower it, or shorten the prompt.",
@@ -41,13 +49,17 @@ class SharedBySamples:
         for name in ("min_tokens", "ignore_eos"):
             if self.answers.constrained and getattr(params, name):
                 raise LlmcError(
-                    f"`{name}` cannot hold when the answer's form is constrained. Leave it out.", parameter=name
+                    f"`{name}` cannot hold when the answer's form is constrained. Leave it out.",
+                    parameter=name,
                 )
         self.edits = LogitEdits(params, self.prompt.tokens)
-        self.without_ends = _mask_without(self.ends, self.manifest.vocab_size) if params.min_tokens else None
+        self.without_ends = (
+            _mask_without(self.ends, self.manifest.vocab_size) if params.min_tokens else None
+        )
         if params.min_tokens and len(self.ends) == self.manifest.vocab_size:
             raise LlmcError(
-                "`stop_token_ids` lists every token, so `min_tokens` cannot be met.", parameter="stop_token_ids"
+                "`stop_token_ids` lists every token, so `min_tokens` cannot be met.",
+                parameter="stop_token_ids",
             )
 
 

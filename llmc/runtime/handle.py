@@ -24,7 +24,9 @@ class Handle:
     Iterating gives a Completion for each token of a stream, or else for each sample, or a read's one result.
     """
 
-    def __init__(self, cancel_jobs: Callable[[Iterable[Job]], None], listener: Listener | None = None) -> None:
+    def __init__(
+        self, cancel_jobs: Callable[[Iterable[Job]], None], listener: Listener | None = None
+    ) -> None:
         self.prompt_tokens: list[int] = []
         self.cached_tokens = 0  # of the prompt; known from the first result on
         self._cancel_jobs, self._listener = cancel_jobs, listener
@@ -113,4 +115,6 @@ class Handle:
 def _whole(events: list[Any]) -> Any:
     if not events:
         raise LlmcError("This request's result has been read already.")
-    return sorted(events, key=lambda sample: sample.index) if isinstance(events[0], Completion) else events[0]
+    return (
+        sorted(events, key=lambda sample: sample.index) if isinstance(events[0], Completion) else events[0]
+    )

@@ -19,7 +19,9 @@ from llmc.weights.recipes import Array
 
 
 class Intake:
-    def __init__(self, reader: PromptReader, embedder: Embedder, adapters: AdapterTable, options: LoadOptions) -> None:
+    def __init__(
+        self, reader: PromptReader, embedder: Embedder, adapters: AdapterTable, options: LoadOptions
+    ) -> None:
         self._reader, self._manifest = reader, reader.manifest
         self._embedder, self._adapters, self._options = embedder, adapters, options
 
@@ -58,7 +60,8 @@ class Intake:
         prompt = self._reader.read(request.prompt, head, request.truncate, prompt_name=request.prompt_name)
         if request.skip >= len(prompt.tokens):
             raise LlmcError(
-                f"`skip` is {request.skip}, and the prompt has only {len(prompt.tokens)} tokens.", parameter="skip"
+                f"`skip` is {request.skip}, and the prompt has only {len(prompt.tokens)} tokens.",
+                parameter="skip",
             )
         arguments = prompt, self._adapters.find(request.adapter), self._manifest, deliver
         if request.head == "embed":

@@ -72,7 +72,9 @@ class Job(Sequence):
 
     def __init__(self, prompt: Prompt, new_tokens: int, adapter: LoadedAdapter | None = None) -> None:
         length = len(prompt.tokens) + new_tokens
-        super().__init__(list(prompt.tokens), length, reusable=length, salt=adapter.salt if adapter else b"")
+        super().__init__(
+            list(prompt.tokens), length, reusable=length, salt=adapter.salt if adapter else b""
+        )
         self.prompt, self.adapter = prompt, adapter
         self.adapter_slot = adapter.slot if adapter else -1
 

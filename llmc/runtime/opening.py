@@ -43,12 +43,16 @@ def open_folder(folder: Path, options: LoadOptions) -> OpenFolder:
 def _read(folder: Path, options: LoadOptions) -> OpenFolder:
     manifest = read_manifest(folder)
     if manifest.draft:
-        raise LlmcError(f"{folder} is a draft head, which cannot run alone. Give it as the `draft` of its model.")
+        raise LlmcError(
+            f"{folder} is a draft head, which cannot run alone. Give it as the `draft` of its model."
+        )
     verify_files(folder, files_of_rank(manifest, None), options.verify)
     stand_by_unless_first(folder, manifest)
     with ExitStack() as on_error:
         speculator = None
-        if proposer := open_proposer(folder, manifest, options):  # first, since the engine takes the memory left
+        if proposer := open_proposer(
+            folder, manifest, options
+        ):  # first, since the engine takes the memory left
             on_error.callback(proposer.close)
             most = proposer.default_tokens if options.draft_tokens is None else options.draft_tokens
             speculator = Speculator(proposer, most, find_target(manifest.target).on_gpu)

@@ -19,14 +19,20 @@ class Observation:
     logits: list[Array] = field(default_factory=list)  # behind each of those
     hidden: list[Array] = field(default_factory=list)  # of each chunk of the prompt
     taps: dict[int, Array] = field(default_factory=dict)  # by position
-    not_finite: list[tuple[int, int]] = field(default_factory=list)  # the tap and first position of such a step
+    not_finite: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # the tap and first position of such a step
 
 
 class Probe(Job):
     keeps_drawn_logits = True
 
     def __init__(
-        self, request: ProbeRequest, prompt: Prompt, adapter: LoadedAdapter | None, deliver: Callable[[object], None]
+        self,
+        request: ProbeRequest,
+        prompt: Prompt,
+        adapter: LoadedAdapter | None,
+        deliver: Callable[[object], None],
     ) -> None:
         super().__init__(prompt, request.new_tokens, adapter)
         self.salt = None  # a cached prefix would hide the path under test

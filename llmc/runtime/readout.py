@@ -21,7 +21,9 @@ class PromptScores:
 
     def __init__(self, job: Job, top: int, manifest: Manifest, skip: int = 0) -> None:
         if job.prompt.embeds is not None:
-            raise LlmcError("Input embeddings have no tokens to give `prompt_logprobs` for. Pass text or token ids.")
+            raise LlmcError(
+                "Input embeddings have no tokens to give `prompt_logprobs` for. Pass text or token ids."
+            )
         job.scores_prompt, job.scoring_settings = True, scoring_row(top, manifest.vocab_size)
         job.logit_span = range(max(skip - 1, 0), len(job.tokens) - 1)
         job.reusable = job.logit_span.start
@@ -35,7 +37,9 @@ class PromptScores:
 
 
 class Readout(Job):
-    def __init__(self, prompt: Prompt, adapter: LoadedAdapter | None, manifest: Manifest, deliver: Deliver) -> None:
+    def __init__(
+        self, prompt: Prompt, adapter: LoadedAdapter | None, manifest: Manifest, deliver: Deliver
+    ) -> None:
         super().__init__(prompt, 0, adapter)
         self._manifest, self._deliver = manifest, deliver
 
@@ -118,7 +122,12 @@ class EmbeddingReadout(Readout):
 
 class ScoresReadout(Readout):
     def __init__(
-        self, prompt: Prompt, adapter: LoadedAdapter | None, manifest: Manifest, deliver: Deliver, request: ReadRequest
+        self,
+        prompt: Prompt,
+        adapter: LoadedAdapter | None,
+        manifest: Manifest,
+        deliver: Deliver,
+        request: ReadRequest,
     ) -> None:
         super().__init__(prompt, adapter, manifest, deliver)
         self._scores = PromptScores(self, request.top_logprobs, self._manifest, request.skip)

@@ -42,7 +42,11 @@ class ReadRequest:
     @staticmethod
     def read(head: str, prompt: Any, given: Mapping[str, Any]) -> ReadRequest:
         """From a client's keywords, of which None means the default."""
-        known = ["truncate", "adapter", *(["prompt_name", "dimensions", "normalize"] if head == "embed" else [])]
+        known = [
+            "truncate",
+            "adapter",
+            *(["prompt_name", "dimensions", "normalize"] if head == "embed" else []),
+        ]
         return ReadRequest(head, prompt, **known_keywords(given, known))
 
     def __post_init__(self) -> None:
@@ -50,7 +54,9 @@ class ReadRequest:
         check_count("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
         check_count("skip", self.skip, 0, 1 << 31)
         if not isinstance(self.prompt_name, str | None):
-            raise LlmcError(f"`prompt_name` must be a string, not {brief(self.prompt_name)}.", parameter="prompt_name")
+            raise LlmcError(
+                f"`prompt_name` must be a string, not {brief(self.prompt_name)}.", parameter="prompt_name"
+            )
 
 
 @dataclass(frozen=True)
@@ -74,10 +80,14 @@ def rerank_pairs(manifest: Manifest, query: object, documents: Any) -> list[tupl
     manifest.check_head("classify")
     labels = manifest.classifier.labels if manifest.classifier else []
     if len(labels) != 1:
-        raise LlmcError(f"Reranking needs one score, and this engine has {len(labels)} labels. Classify the pairs.")
+        raise LlmcError(
+            f"Reranking needs one score, and this engine has {len(labels)} labels. Classify the pairs."
+        )
     if not isinstance(query, str):
         raise LlmcError(f"`query` must be a string, not {brief(query)}.", parameter="query")
     texts = list(documents) if isinstance(documents, Iterable) and not isinstance(documents, str) else None
     if texts is None or not all(isinstance(text, str) for text in texts):
-        raise LlmcError(f"`documents` must be a list of strings, not {brief(documents)}.", parameter="documents")
+        raise LlmcError(
+            f"`documents` must be a list of strings, not {brief(documents)}.", parameter="documents"
+        )
     return [(query, str(text)) for text in texts]

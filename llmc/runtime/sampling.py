@@ -26,14 +26,18 @@ def known_keywords(given: Mapping[str, Any], known: Sequence[str]) -> dict[str, 
     """Those of a client's keywords that are not None. An unknown one is refused."""
     for name in given:
         if name not in known:
-            raise LlmcError(f"Unknown parameter {brief(name)}. The parameters are: {', '.join(known)}.", parameter=name)
+            raise LlmcError(
+                f"Unknown parameter {brief(name)}. The parameters are: {', '.join(known)}.", parameter=name
+            )
     return {name: value for name, value in given.items() if value is not None}
 
 
 def check_flags(record: object, *names: str) -> None:
     for name in names:
         if not isinstance(getattr(record, name), bool | np.bool_):
-            raise LlmcError(f"`{name}` must be true or false, not {brief(getattr(record, name))}.", parameter=name)
+            raise LlmcError(
+                f"`{name}` must be true or false, not {brief(getattr(record, name))}.", parameter=name
+            )
 
 
 def scoring_row(top: int, vocabulary: int) -> bytes:
@@ -96,7 +100,8 @@ class SamplingParams(TextOptions):
         ids, texts = self.stop_token_ids, self.stop
         if not isinstance(ids, list | tuple) or len(ids) > MAX_STOP_TOKENS:
             raise LlmcError(
-                f"`stop_token_ids` must be a list of up to {MAX_STOP_TOKENS} token ids.", parameter="stop_token_ids"
+                f"`stop_token_ids` must be a list of up to {MAX_STOP_TOKENS} token ids.",
+                parameter="stop_token_ids",
             )
         if not (
             isinstance(texts, list | tuple)
@@ -111,7 +116,10 @@ class SamplingParams(TextOptions):
 
     def check_token_ids(self, vocabulary: int) -> None:
         """Looks at one id of each type and at the extremes, since a long loop here would slow every stream."""
-        for name, ids in (("stop_token_ids", self.stop_token_ids), ("logit_bias", list(self.logit_bias or ()))):
+        for name, ids in (
+            ("stop_token_ids", self.stop_token_ids),
+            ("logit_bias", list(self.logit_bias or ())),
+        ):
             for token in dict(zip(map(type, ids), ids, strict=True)).values():
                 check_count(name, token, 0, vocabulary - 1)
             for token in (min(ids, default=0), max(ids, default=0)):

@@ -45,7 +45,9 @@ class Scheduler(Generic[S]):
         ready, preemptions = self._ready(), self.preemptions
         decoding = [sequence.decodes for sequence in ready]
         for sequence, decodes in zip(ready, decoding, strict=True):
-            if not decodes:  # its last chunk may hold many blocks that an older sequence would preempt it for
+            if (
+                not decodes
+            ):  # its last chunk may hold many blocks that an older sequence would preempt it for
                 self.cache.drop_behind(sequence, sequence.scheduled)
         budget = _Budget(self.limits.tokens - sum(decoding), self.limits.logit_rows - sum(decoding))
         held_back = self._room_for_short_prompt(budget)
@@ -105,7 +107,9 @@ class Scheduler(Generic[S]):
 
     def _decode(self, sequence: S, budget: _Budget) -> Work[S] | None:
         start = sequence.scheduled
-        drafts = sequence.drafts[: max(0, min(budget.tokens, budget.logit_rows, sequence.max_length - start - 2))]
+        drafts = sequence.drafts[
+            : max(0, min(budget.tokens, budget.logit_rows, sequence.max_length - start - 2))
+        ]
         end = self._reserve(sequence, start, start + 1 + len(drafts))
         if end <= start:
             return None

@@ -37,7 +37,9 @@ class Step:
 
         columns = -(-int(context_lens.max()) // block_size)
         tables = [self._table(group, columns) for group in range(len(work[0].sequence.tables))]
-        places = [table[owner, positions // block_size] * block_size + positions % block_size for table in tables]
+        places = [
+            table[owner, positions // block_size] * block_size + positions % block_size for table in tables
+        ]
         token_ids, feedback, embeds = self._tokens(before)
         sampled_rows, sampling, given_tokens, drafts = self._choose_sampled()
         sampling["position"] = positions[sampled_rows]
@@ -91,7 +93,9 @@ class Step:
             yield outcome
 
     def _table(self, group: int, columns: int) -> Array:
-        rows = [one.sequence.tables[group][:columns].tobytes().ljust(4 * columns, b"\0") for one in self.work]
+        rows = [
+            one.sequence.tables[group][:columns].tobytes().ljust(4 * columns, b"\0") for one in self.work
+        ]
         return np.frombuffer(b"".join(rows), np.int32).reshape(len(rows), columns)
 
     def _tokens(self, before: "Step | None") -> tuple[Array, Array | None, Array | None]:
@@ -182,7 +186,9 @@ class Step:
         parts = []
         for one in self.work:
             if one.sequence.has_edits and one.draws:
-                for row, edits in zip(self.drawn_rows(one.sequence), one.sequence.edits(one.drafts), strict=True):
+                for row, edits in zip(
+                    self.drawn_rows(one.sequence), one.sequence.edits(one.drafts), strict=True
+                ):
                     edits["row"] = row
                     parts.append(edits)
         return np.concatenate(parts) if parts else np.zeros(0, EDIT)

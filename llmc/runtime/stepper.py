@@ -23,7 +23,11 @@ class Stepper:
     """An error in one job's own work fails that job. An error of the executor fails the jobs of the steps in flight."""
 
     def __init__(
-        self, executor: Executor, scheduler: Scheduler[Job], vocabulary: int, speculator: Speculator | None = None
+        self,
+        executor: Executor,
+        scheduler: Scheduler[Job],
+        vocabulary: int,
+        speculator: Speculator | None = None,
     ) -> None:
         self.executor, self.scheduler, self.speculator = executor, scheduler, speculator
         self.generated_tokens = 0
@@ -86,9 +90,13 @@ class Stepper:
         return self.scheduler.schedule()
 
     def _run(self, work: list[Work[Job]]) -> None:
-        step = Step(work, self.scheduler.cache.block_size, self._in_flight[-1][0] if self._in_flight else None)
+        step = Step(
+            work, self.scheduler.cache.block_size, self._in_flight[-1][0] if self._in_flight else None
+        )
         constrained = [one for one in work if one.sequence.has_masks and one.draws]
-        making = in_thread(MASK_THREAD, lambda: self._make_masks(step, constrained)) if constrained else None
+        making = (
+            in_thread(MASK_THREAD, lambda: self._make_masks(step, constrained)) if constrained else None
+        )
         try:
             self.executor.forward(step.batch)
         finally:
@@ -126,7 +134,9 @@ class Stepper:
 
     def _fail_steps(self, starting: list[Work[Job]], error: Exception) -> None:
         if isinstance(error, MemoryError):
-            error = LlmcError(f"A step ran out of memory ({error}). Lower max_batch_tokens or memory_fraction.")
+            error = LlmcError(
+                f"A step ran out of memory ({error}). Lower max_batch_tokens or memory_fraction."
+            )
         elif not isinstance(error, LlmcError):  # such as a GPU's fault, which no later step gets past
             self.fault = str(error) or type(error).__name__
         work = starting + [one for step, _ in self._in_flight for one in step.work]

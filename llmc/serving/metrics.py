@@ -4,7 +4,27 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
+SECONDS = (
+    0.001,
+    0.002,
+    0.003,
+    0.005,
+    0.0075,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.05,
+    0.1,
+    0.2,
+    0.5,
+    1,
+    2,
+    5,
+    10,
+    30,
+    60,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +52,9 @@ STATS = {
 }
 
 # Histograms, with the buckets `SECONDS`.
-FIRST_TOKEN = Metric("llmc_time_to_first_token_seconds", "From a request's arrival to a sample's first token")
+FIRST_TOKEN = Metric(
+    "llmc_time_to_first_token_seconds", "From a request's arrival to a sample's first token"
+)
 BETWEEN_TOKENS = Metric("llmc_time_between_tokens_seconds", "Between two tokens of a sample")
 LATENCIES = (FIRST_TOKEN, BETWEEN_TOKENS)
 

@@ -54,7 +54,9 @@ class ChatTemplates:
         _mark_end(chat[-1])
         text, found, rest = self._run(name, chat, variables).rpartition(_MARK)
         if not found:
-            raise refusal("continue_final_message", "is set, but the chat template leaves that message out.")
+            raise refusal(
+                "continue_final_message", "is set, but the chat template leaves that message out."
+            )
         return text if rest.startswith(" ") else text.rstrip()  # the template trims a message's end
 
     def _choose(self, asked: object, has_tools: bool) -> str:
@@ -121,13 +123,17 @@ def _plain_messages(messages: object, max_characters: int) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise LlmcError(f"A chat is a list of one or more messages like {_EXAMPLE}, not {brief(messages)}.")
     if len(messages) > MAX_MESSAGES:
-        raise PromptTooLong(f"The chat is too long: {len(messages)} messages, and the limit is {MAX_MESSAGES}.")
+        raise PromptTooLong(
+            f"The chat is too long: {len(messages)} messages, and the limit is {MAX_MESSAGES}."
+        )
     try:
         text = json.dumps(messages, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise LlmcError(f"Chat messages may hold only what JSON can: {error}.") from None
     if len(text) > max_characters:
-        raise PromptTooLong(f"The chat is too long: {len(text)} characters, and the limit is {max_characters}.")
+        raise PromptTooLong(
+            f"The chat is too long: {len(text)} characters, and the limit is {max_characters}."
+        )
     return [_checked_message(index, message) for index, message in enumerate(json.loads(text))]
 
 

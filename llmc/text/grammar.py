@@ -34,7 +34,9 @@ class Matcher:
     def allowed(self, drafts: Sequence[int]) -> int:
         """How many of `drafts` may follow, in order. An end token is never a draft: nothing follows it."""
         count = next((i for i, token in enumerate(drafts) if token in self._ends), len(drafts))
-        return int(self._matcher.deep_copy().try_consume_tokens([*map(int, drafts[:count])])) if count else 0
+        return (
+            int(self._matcher.deep_copy().try_consume_tokens([*map(int, drafts[:count])])) if count else 0
+        )
 
     def fill(self, bits: Array, drafts: Sequence[int] = ()) -> int:
         """Row `i` of the int32 `bits` gets the mask after `drafts[:i]`. Returns `allowed(drafts)`."""
@@ -43,7 +45,9 @@ class Matcher:
         count = self.allowed(drafts)
         fill_next_token_bitmask(self._matcher, bits, 0)
         self._check()
-        ahead = self.copy() if count else self  # llguidance cannot roll back a lexeme with `stop` or `max_tokens`
+        ahead = (
+            self.copy() if count else self
+        )  # llguidance cannot roll back a lexeme with `stop` or `max_tokens`
         for row, token in enumerate(drafts[:count], 1):
             ahead._matcher.consume_token(int(token))
             fill_next_token_bitmask(ahead._matcher, bits, row)
@@ -84,7 +88,9 @@ class Grammars:
             tokens = self._tokens(ends)
         limits = library.LLParserLimits(verbose_errors=False)
         with library_errors(f"`{name}` cannot be enforced"):
-            matcher = _with_deep_stack(lambda: library.LLMatcher(tokens, source, log_level=0, limits=limits))
+            matcher = _with_deep_stack(
+                lambda: library.LLMatcher(tokens, source, log_level=0, limits=limits)
+            )
             matcher.compute_bitmask()  # some limits show only now
         compiled = Matcher(matcher, ends, name)
         compiled._check()
@@ -125,7 +131,9 @@ class _Spellings:
                 return ids
         ids = []
         while data:
-            size = next((n for n in range(min(self._longest, len(data)), 0, -1) if data[:n] in self._ids), 0)
+            size = next(
+                (n for n in range(min(self._longest, len(data)), 0, -1) if data[:n] in self._ids), 0
+            )
             if not size:
                 break
             ids.append(self._ids[data[:size]])

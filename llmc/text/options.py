@@ -50,7 +50,9 @@ class TextOptions:
                 raise refusal(name, f"must be true or false, not {brief(getattr(self, name))}.")
         for name, (kind, description) in _KINDS.items():
             _check_data(name, getattr(self, name), kind, description)
-        if self.choices is not None and not (self.choices and all(isinstance(c, str) for c in self.choices)):
+        if self.choices is not None and not (
+            self.choices and all(isinstance(c, str) for c in self.choices)
+        ):
             raise refusal("choices", f"must list one or more strings, not {brief(self.choices)}.")
         given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:

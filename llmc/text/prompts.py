@@ -80,7 +80,9 @@ class PromptReader:
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             why = self.manifest.no_text
-            raise LlmcError(f"This engine has no tokenizer, so it takes no {purpose}; give token ids. {why}")
+            raise LlmcError(
+                f"This engine has no tokenizer, so it takes no {purpose}; give token ids. {why}"
+            )
         return self.tokenizer
 
     def read(
@@ -225,7 +227,9 @@ class PromptReader:
             types = pair.types if tokenizer.settings.token_types else None
             return Prompt(pair.ids, token_types=types, unpooled=reading.unpooled)
         if ids is None:
-            ids = tokenizer.encode(text.parts[0], add_special_tokens=not text.chat)  # a template writes them
+            ids = tokenizer.encode(
+                text.parts[0], add_special_tokens=not text.chat
+            )  # a template writes them
         if limit and len(ids) > limit:
             opening, closing = (
                 ([], chat_ending(tokenizer, reading.rules, text.chat)) if text.chat else tokenizer.frame()
@@ -268,7 +272,9 @@ class PromptReader:
         if fits_context and self._pool_tokens < context:
             limit = f"the cache pool holds {self._pool_tokens}; raise kv_cache_tokens"
         elif self.manifest.causal or "max_seq_len" in self.manifest.options:
-            limit = f"the context is {context} tokens; build with a larger --max-seq-len, or ask to truncate"
+            limit = (
+                f"the context is {context} tokens; build with a larger --max-seq-len, or ask to truncate"
+            )
         else:  # an encoder's learned positions end there
             limit = f"the model's context is {context} tokens; shorten it, or ask to truncate"
         raise PromptTooLong(f"The prompt is too long: it has {size}, and {limit}.")

@@ -75,7 +75,9 @@ def _text(text: str, options: Options) -> str:
 
 def _json(text: str, options: Options) -> Any:
     """Some models leave keys bare, and put strings between marks of their own."""
-    quoted = [f"{regex.escape(a)}(?P<raw>.*?){regex.escape(b)}" for a, b in options.get("string_delims", ())]
+    quoted = [
+        f"{regex.escape(a)}(?P<raw>.*?){regex.escape(b)}" for a, b in options.get("string_delims", ())
+    ]
     bare = [r"(?<=[{,]\s*)(?P<raw>\w+)(?=\s*:)"] if options.get("unquoted_keys") else []
 
     def as_json(found: Any) -> str:

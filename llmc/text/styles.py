@@ -49,7 +49,9 @@ FAMILIES = {
             "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
             "close": "</tool_call>",
             "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "content_args": {
+                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+            },
             **_NAMED,
         },
         None,
@@ -78,7 +80,9 @@ FAMILIES = {
     "internlm2": _Family(
         ("<|action_start|>", "<|plugin|>"),
         {"open_pattern": r"<\|action_start\|>\s*<\|plugin\|>", "close": "<|action_end|>", **_JSON},
-        CallForm("<|action_start|><|plugin|>", '\n{"name": "', '", "parameters": ', "}<|action_end|>", None),
+        CallForm(
+            "<|action_start|><|plugin|>", '\n{"name": "', '", "parameters": ', "}<|action_end|>", None
+        ),
     ),
     "llama3": _Family(
         ("<|start_header_id|>",),

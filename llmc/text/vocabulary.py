@@ -56,7 +56,9 @@ class JsonVocabulary:
     ):
         model = read_word_pieces(path, unk) if path.suffix == ".txt" else read_tokenizer_json(path)
         self._model = model
-        with library_errors(f"tokenizers {tokenizers.__version__} cannot use {path.name} with its settings"):
+        with library_errors(
+            f"tokenizers {tokenizers.__version__} cannot use {path.name} with its settings"
+        ):
             model.no_padding()
             model.no_truncation()
             model.encode_special_tokens = spells_special

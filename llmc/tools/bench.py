@@ -42,7 +42,9 @@ def measure(runtime: Runtime, work: Workload, text: str | None = None) -> dict[s
 
     def run() -> dict[str, float]:
         shape = work.batch, work.input_tokens
-        prompts = [tokens] * work.batch if tokens else rng.integers(manifest.vocab_size, size=shape).tolist()
+        prompts = (
+            [tokens] * work.batch if tokens else rng.integers(manifest.vocab_size, size=shape).tolist()
+        )
         return _generate(runtime, prompts, work) if generates else _read(runtime, prompts, work)
 
     run()  # to warm up
@@ -90,7 +92,9 @@ def _generate(runtime: Runtime, prompts: list[list[int]], work: Workload) -> dic
     seconds = time.perf_counter() - start
     return {
         "first_token_ms": 1000 * median(firsts.values()),
-        "decode_tokens_per_second": len(prompts) * (work.output_tokens - 1) / (seconds - min(firsts.values())),
+        "decode_tokens_per_second": len(prompts)
+        * (work.output_tokens - 1)
+        / (seconds - min(firsts.values())),
         "output_tokens_per_second": len(prompts) * work.output_tokens / seconds,
     }
 

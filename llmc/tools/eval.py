@@ -42,7 +42,9 @@ class Window:
     first: int  # the tokens before this one are only context
 
 
-def evaluate(folder: Path, path: Path, against: Path | None, options: EvalOptions, load: LoadOptions) -> dict[str, Any]:
+def evaluate(
+    folder: Path, path: Path, against: Path | None, options: EvalOptions, load: LoadOptions
+) -> dict[str, Any]:
     folders = [folder, against] if against else [folder]
     manifests = [read_manifest(one) for one in folders]
     head = options.head or _main_head(manifests[0])
@@ -74,7 +76,9 @@ def _main_head(manifest: Manifest) -> str:
     return "embed" if is_embedder else "generate"
 
 
-def _same_tokens(folders: list[Path], manifests: list[Manifest], documents: Mapping[str, Line]) -> list[list[int]]:
+def _same_tokens(
+    folders: list[Path], manifests: list[Manifest], documents: Mapping[str, Line]
+) -> list[list[int]]:
     readings = (whole_prompts(*engine, documents) for engine in zip(folders, manifests, strict=True))
     ours, *others = ([prompt.tokens for prompt in prompts] for prompts in readings)
     if any(theirs != ours for theirs in others) or len({manifest.vocab_size for manifest in manifests}) > 1:
@@ -89,9 +93,13 @@ def _same_tokens(folders: list[Path], manifests: list[Manifest], documents: Mapp
 
 def _check_comparison(head: str, manifests: list[Manifest], texts: int, options: EvalOptions) -> None:
     if len(manifests) < 2:
-        raise LlmcError(f"The `{head}` head has no perplexity. Compare it with another engine's: --against DIR.")
+        raise LlmcError(
+            f"The `{head}` head has no perplexity. Compare it with another engine's: --against DIR."
+        )
     if options.window or options.stride:
-        raise LlmcError(f"--window and --stride are for perplexity. For `{head}`, cut long texts with --truncate.")
+        raise LlmcError(
+            f"--window and --stride are for perplexity. For `{head}`, cut long texts with --truncate."
+        )
     if texts > MAX_TEXTS:
         raise LlmcError(f"The input has {texts} texts, over the limit of {MAX_TEXTS}. Give fewer.")
     labels = [sorted(manifest.classifier.labels) for manifest in manifests if manifest.classifier]

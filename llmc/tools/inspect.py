@@ -29,7 +29,9 @@ def describe(model: str, options: BuildOptions, gpu_memory: float) -> dict[str, 
     if not (path / MANIFEST_FILE).is_file() or (path / "config.json").exists():
         return _describe_config(model, options, gpu_bytes)
     if given := options.given():
-        raise LlmcError(f"{path} is already built, so `{next(iter(given))}` has no effect. Inspect its checkpoint.")
+        raise LlmcError(
+            f"{path} is already built, so `{next(iter(given))}` has no effect. Inspect its checkpoint."
+        )
     manifest = read_manifest(path)
     verify_files(path, manifest, digests=False)
     graphs = load_rank_graphs(path, manifest)
@@ -37,7 +39,9 @@ def describe(model: str, options: BuildOptions, gpu_memory: float) -> dict[str, 
         "disk_bytes": sum(file["bytes"] for file in manifest.files.values()),
         "takes_text": manifest.no_text is None,
         "built_with": manifest.built_with,
-        "backend": {name: value for name, value in manifest.backend.items() if isinstance(value, str | int)},
+        "backend": {
+            name: value for name, value in manifest.backend.items() if isinstance(value, str | int)
+        },
         "command": manifest.rebuild_command(path),
     }
 

@@ -39,9 +39,13 @@ class _Npy:
 
     def add(self, line: Line, array: Array | None, width: int) -> None:
         if self._per_token and self._shape[1]:
-            raise LlmcError("A .npy file holds the tokens of one prompt only. For several, write a .npz file.")
+            raise LlmcError(
+                "A .npy file holds the tokens of one prompt only. For several, write a .npz file."
+            )
         if array is not None and array.shape[-1] != width:
-            raise LlmcError(f"Line {line.number} sets other `dimensions`, which a .npy file cannot mix. Write a .npz.")
+            raise LlmcError(
+                f"Line {line.number} sets other `dimensions`, which a .npy file cannot mix. Write a .npz."
+            )
         rows = np.full((1, width), np.nan, np.float32) if array is None else array.reshape(-1, width)
         self._file.write(rows.astype("<f4").tobytes())
         self._shape = [self._shape[0] + len(rows), width]
@@ -80,6 +84,8 @@ _WRITERS: dict[str, type[VectorFile]] = {".npy": _Npy, ".npz": _Npz, ".jsonl": _
 def vector_file(path: Path, key: str) -> Iterator[VectorFile]:
     writer = _WRITERS.get(path.suffix.lower())
     if writer is None:
-        raise LlmcError(f"Cannot tell what to write to {path}. End its name in one of {', '.join(_WRITERS)}.")
+        raise LlmcError(
+            f"Cannot tell what to write to {path}. End its name in one of {', '.join(_WRITERS)}."
+        )
     with staged_file(path) as file, closing(writer(file, key)) as vectors:
         yield vectors

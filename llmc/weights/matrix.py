@@ -119,7 +119,9 @@ class Matrix:
             )
         return replace(self, scale=scale.take_columns(runs[::group]))
 
-    def with_codes(self, format: str, codes: Weight, scale: Weight, zero: Weight | None, groups: Array) -> Matrix:
+    def with_codes(
+        self, format: str, codes: Weight, scale: Weight, zero: Weight | None, groups: Array
+    ) -> Matrix:
         """This matrix with one code per input, where input `j` uses column `groups[j]` of scale and zero.
 
         Groups may be scattered and of any size. They are sorted and padded into the one layout above.
@@ -138,7 +140,9 @@ class Matrix:
             run = codes.rows(start, stop)
             if not in_order:
                 run = run.take(order, axis=1)
-                run[:, padding] = zero.rows(start, stop)[:, groups[order[padding]]] if zero else _middle(format)
+                run[:, padding] = (
+                    zero.rows(start, stop)[:, groups[order[padding]]] if zero else _middle(format)
+                )
             return pack_nibbles(run) if format == "int4" else run
 
         return replace(

@@ -56,7 +56,9 @@ class Weight:
     ) -> Weight:
         """Apply a function that treats each row alone, and may change the dtype or the row's width."""
         shape = self.shape if width is None else (self.shape[0], width)
-        return Weight(shape, np.dtype(dtype or self.dtype), lambda start, stop: rowwise(self.rows(start, stop)))
+        return Weight(
+            shape, np.dtype(dtype or self.dtype), lambda start, stop: rowwise(self.rows(start, stop))
+        )
 
     def astype(self, dtype: DTypeLike) -> Weight:
         return self if self.dtype == dtype else self.map(lambda rows: cast(rows, dtype), dtype)
@@ -94,4 +96,6 @@ def cast(array: Array, dtype: DTypeLike) -> Array:
         with np.errstate(over="raise"):
             return array.astype(np.float32, copy=False).astype(dtype, copy=False)
     except FloatingPointError:
-        raise LlmcError(f"A weight is too large for {np.dtype(dtype)}. Build with --dtype bfloat16.") from None
+        raise LlmcError(
+            f"A weight is too large for {np.dtype(dtype)}. Build with --dtype bfloat16."
+        ) from None

@@ -47,7 +47,9 @@ def _recipes(
     def work(first: int, source: Array) -> tuple[Array, Array]:
         block = source.astype(np.float32)
         if not np.isfinite(block).all():
-            raise LlmcError(f"{matrix.name} holds NaN or infinity near row {first}, so it cannot be quantised.")
+            raise LlmcError(
+                f"{matrix.name} holds NaN or infinity near row {first}, so it cannot be quantised."
+            )
         return round_block(block)
 
     def codes(start: int, stop: int) -> Array:
@@ -89,7 +91,9 @@ def _round_integers(block: Array, format: str, scale_type: np.dtype) -> tuple[Ar
         scale = int4_scales(groups)
     scale = cast(scale, scale_type)
     stored = scale.astype(np.float32)
-    codes = np.rint(groups / np.where(stored == 0, np.float32(1), stored)).clip(-middle, middle - 1) + middle
+    codes = (
+        np.rint(groups / np.where(stored == 0, np.float32(1), stored)).clip(-middle, middle - 1) + middle
+    )
     return codes.astype(np.uint8).T.reshape(rows, -1)[:, :inputs], scale.reshape(rows, -1)
 
 

@@ -116,7 +116,9 @@ def _torch_weight(path: Path, name: str, tensor: Any) -> Weight:
     known = {np.dtype(dtype).name: np.dtype(dtype) for dtype in _SAFETENSORS_DTYPES.values()}
     dtype = known.get(str(tensor.dtype).removeprefix("torch."))
     if dtype is None or tensor.layout != torch.strided:
-        raise LlmcError(f"Tensor {name} in {path} has the unsupported type {tensor.dtype}, {tensor.layout}.")
+        raise LlmcError(
+            f"Tensor {name} in {path} has the unsupported type {tensor.dtype}, {tensor.layout}."
+        )
     shape = tuple(tensor.shape) or (1,)
     if not tensor.is_meta:
         return Weight.of(tensor.detach().reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(shape))

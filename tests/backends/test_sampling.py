@@ -19,7 +19,9 @@ SETTINGS = [
 
 
 def rows_of(count, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0):
-    return np.array([(row // 7, row % 7, top_k, temperature, top_p, min_p, -1) for row in range(count)], SAMPLING)
+    return np.array(
+        [(row // 7, row % 7, top_k, temperature, top_p, min_p, -1) for row in range(count)], SAMPLING
+    )
 
 
 def chances(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -47,7 +49,9 @@ def assert_drawn_from(tokens, expected):
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_host_draws_follow_the_filtered_distribution(settings):
     logits = np.random.RandomState(0).standard_normal(30).astype(np.float32) * 2
-    assert_drawn_from(on_host(np.tile(logits, (4000, 1)), rows_of(4000, **settings)), chances(logits, **settings))
+    assert_drawn_from(
+        on_host(np.tile(logits, (4000, 1)), rows_of(4000, **settings)), chances(logits, **settings)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -13,11 +13,26 @@ PLAIN = {name: value for name, value in os.environ.items() if not name.startswit
 
 def test_a_build_draws_a_full_bar_on_a_terminal(tiny, tmp_path):
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "llmc", "build", tiny("llama"), "-o", tmp_path / "engine", "--target", "cpu"]
+    command = [
+        sys.executable,
+        "-m",
+        "llmc",
+        "build",
+        tiny("llama"),
+        "-o",
+        tmp_path / "engine",
+        "--target",
+        "cpu",
+    ]
     drawn = b""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=PLAIN | {"TERM": "xterm"}) as build:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=terminal, env=PLAIN | {"TERM": "xterm"}
+    ) as build:
         os.close(terminal)
-        with os.fdopen(screen, "rb", buffering=0) as reader, suppress(OSError):  # how a closed terminal ends
+        with (
+            os.fdopen(screen, "rb", buffering=0) as reader,
+            suppress(OSError),
+        ):  # how a closed terminal ends
             while chunk := reader.read(4096):
                 drawn += chunk
         assert b"\x1b" not in build.stdout.read()

@@ -51,7 +51,9 @@ def test_force_replaces_nothing_else(tmp_path, tiny, name):
 
 def test_force_deletes_neither_the_builds_inputs_nor_the_working_directory(out, tiny, monkeypatch):
     with pytest.raises(llmc.LlmcError, match="would delete"):
-        llmc.build(tiny("llama"), out, "cpu", lora=write_adapter(out / "adapter", tiny("llama")), force=True)
+        llmc.build(
+            tiny("llama"), out, "cpu", lora=write_adapter(out / "adapter", tiny("llama")), force=True
+        )
     monkeypatch.chdir(out)
     with pytest.raises(llmc.LlmcError, match="working directory"):
         llmc.build(tiny("llama"), ".", "cpu", force=True)
@@ -93,8 +95,17 @@ def test_a_write_that_the_system_refuses(out, tiny):
 
 
 def test_of_racing_builds_exactly_one_wins(tmp_path, tiny):
-    models = {"LlamaForCausalLM": tiny("llama"), "Qwen2ForCausalLM": tiny("qwen2"), "Qwen3ForCausalLM": tiny("qwen3")}
+    models = {
+        "LlamaForCausalLM": tiny("llama"),
+        "Qwen2ForCausalLM": tiny("qwen2"),
+        "Qwen3ForCausalLM": tiny("qwen3"),
+    }
     with ThreadPoolExecutor(3) as pool:
-        builds = {name: pool.submit(llmc.build, model, tmp_path / "engine", "cpu") for name, model in models.items()}
-    (winner,) = [name for name, build in builds.items() if not isinstance(build.exception(), llmc.LlmcError)]
+        builds = {
+            name: pool.submit(llmc.build, model, tmp_path / "engine", "cpu")
+            for name, model in models.items()
+        }
+    (winner,) = [
+        name for name, build in builds.items() if not isinstance(build.exception(), llmc.LlmcError)
+    ]
     assert_holds(tmp_path / "engine", winner)

@@ -28,7 +28,17 @@ SCHEMA = {
     "type": "object",
 }
 TOOLS = [{"type": "function", "function": {"name": "check", "parameters": SCHEMA}}]
-HEAVY = {"numpy", "torch", "triton", "transformers", "onnx", "onnxruntime", "tensorrt", "rich", "tokenizers"}
+HEAVY = {
+    "numpy",
+    "torch",
+    "triton",
+    "transformers",
+    "onnx",
+    "onnxruntime",
+    "tensorrt",
+    "rich",
+    "tokenizers",
+}
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +89,18 @@ def test_a_cpu_engine_runs_without_torch(engine):
 
 
 def test_build_reports_on_standard_error_alone(tmp_path, tiny):
-    done = llmc_process("build", tiny("llama"), "-o", tmp_path / "e", "--target", "CUDA", "--max-seq-len", 999)
+    done = llmc_process(
+        "build", tiny("llama"), "-o", tmp_path / "e", "--target", "CUDA", "--max-seq-len", 999
+    )
     assert (done.status, done.out) == (0, "") and "\x1b" not in done.err
     assert done.err.startswith("Warning: --max-seq-len 999") and "for cuda in bfloat16" in done.err
 
 
 def test_generate_streams_a_chat_answer(engine, tokenizer, model):
     chat = [{"role": "system", "content": "quick"}, {"role": "user", "content": "hello"}]
-    tokens = reference.greedy(model, tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids, 6)
+    tokens = reference.greedy(
+        model, tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids, 6
+    )
     done = llmc("generate", engine, "hello", "--system", "quick", "--max-tokens", 6, "--ignore-eos")
     assert (done.status, done.out) == (0, tokenizer.decode(tokens, skip_special_tokens=True) + "\n")
 
@@ -94,7 +108,16 @@ def test_generate_streams_a_chat_answer(engine, tokenizer, model):
 def test_a_bad_line_is_reported_and_the_rest_keep_their_order(tmp_path, engine, model):
     lines = ['{"token_ids": [5, 6, 7], "id": "a"}', "{oops", "", json.dumps([9] * 300), "[8]"]
     (tmp_path / "in.jsonl").write_text("\r\n".join(lines), encoding="utf-16")
-    arguments = "generate", engine, "--input", tmp_path / "in.jsonl", "--max-tokens", 3, "--ignore-eos", "--json"
+    arguments = (
+        "generate",
+        engine,
+        "--input",
+        tmp_path / "in.jsonl",
+        "--max-tokens",
+        3,
+        "--ignore-eos",
+        "--json",
+    )
     done = llmc(*arguments)
     first, broken, too_long, last = records(done)
     assert (first["id"], first["token_ids"]) == ("a", reference.greedy(model, [5, 6, 7], 3))
@@ -116,14 +139,36 @@ def test_results_come_while_standard_input_is_still_open_and_ctrl_c_ends_it(engi
 
 
 def test_an_error_ends_the_command_while_standard_input_is_open(tmp_path, engine):
-    arguments = [sys.executable, "-m", "llmc", "embed", engine, "--input", "-", "--per-token", "-o", tmp_path / "v.npy"]
+    arguments = [
+        sys.executable,
+        "-m",
+        "llmc",
+        "embed",
+        engine,
+        "--input",
+        "-",
+        "--per-token",
+        "-o",
+        tmp_path / "v.npy",
+    ]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, text=True) as process:
         print("one\ntwo", file=process.stdin, flush=True)
         assert process.wait(60) == 2
 
 
 def test_a_killed_embed_leaves_nothing(tmp_path, engine):
-    arguments = [sys.executable, "-m", "llmc", "embed", engine, "--input", "-", "--json", "-o", tmp_path / "v.npy"]
+    arguments = [
+        sys.executable,
+        "-m",
+        "llmc",
+        "embed",
+        engine,
+        "--input",
+        "-",
+        "--json",
+        "-o",
+        tmp_path / "v.npy",
+    ]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         print("hello", file=process.stdin, flush=True)
         assert "embedding" in process.stdout.readline()
@@ -188,19 +233,28 @@ def test_classify_gives_labels_scores_and_probabilities(talking, built, tokenize
     scores = reference.forward(reference.reference_model(folder), tokenizer("the fox").input_ids).logits[0]
     (record,) = records(llmc("classify", built(folder), "the fox", "--json"))
     assert record["label"] == ["no", "maybe", "yes"][scores.argmax()]
-    np.testing.assert_allclose([record["scores"], record["probabilities"]], [scores, scores.softmax(0)], atol=TOLERANCE)
+    np.testing.assert_allclose(
+        [record["scores"], record["probabilities"]], [scores, scores.softmax(0)], atol=TOLERANCE
+    )
     assert llmc("classify", built(folder), "the fox").out.startswith(record["label"] + "\tno: 0.")
 
 
 def test_pairs_and_reranking(tmp_path, built):
     folder = write_text_checkpoint(tmp_path / "reranker", "llama-scores", id2label={0: "relevant"})
-    scorer, tokenizer = reference.reference_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    scorer, tokenizer = (
+        reference.reference_model(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
     documents = ["brown fox", "hello", "the lazy dogs"]
-    scores = [reference.forward(scorer, tokenizer("the fox", text).input_ids).logits.item() for text in documents]
+    scores = [
+        reference.forward(scorer, tokenizer("the fox", text).input_ids).logits.item() for text in documents
+    ]
     order = np.argsort(scores)[::-1].tolist()
     assert order != [0, 1, 2]
     ranked = records(llmc("rerank", built(folder), "the fox", *documents, "--json"))
-    assert [(row["index"], row["document"]) for row in ranked] == [(index, documents[index]) for index in order]
+    assert [(row["index"], row["document"]) for row in ranked] == [
+        (index, documents[index]) for index in order
+    ]
     np.testing.assert_allclose([row["score"] for row in ranked], sorted(scores)[::-1], atol=TOLERANCE)
 
     path = write_lines(tmp_path, [5], *({"document": text} for text in documents))
@@ -216,7 +270,17 @@ def test_pairs_and_reranking(tmp_path, built):
 
 def test_the_keywords_of_embed(tmp_path, engine, tokenizer, model):
     state = reference.forward(model, tokenizer("the fox").input_ids).hidden_states[-1][0, -1]
-    llmc("embed", engine, "the fox", "--dimensions", 5, "--no-normalize", "--no-verify", "-o", tmp_path / "v.npy")
+    llmc(
+        "embed",
+        engine,
+        "the fox",
+        "--dimensions",
+        5,
+        "--no-normalize",
+        "--no-verify",
+        "-o",
+        tmp_path / "v.npy",
+    )
     np.testing.assert_allclose(np.load(tmp_path / "v.npy"), state[None, :5], atol=TOLERANCE)
     path = write_lines(tmp_path, {"text": "the fox", "params": {"dimensions": 3}})
     (record,) = records(llmc("embed", engine, "--input", path, "--dimensions", 5, "--json"))
@@ -237,11 +301,23 @@ def test_a_line_brings_its_own_tools_and_template_options(tmp_path, built):
     folder = write_tokenizer(write_text_checkpoint(tmp_path / "chat"), chat_template=template)
     chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "the fox"}]
     options = {"tools": TOOLS, "continue_final_message": True}
-    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, mood="lazy", **options)
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, mood="lazy", **options
+    )
     path = write_lines(tmp_path, {"messages": chat, **options})
-    flags = "--chat-template-kwargs", '{"mood": "lazy"}', "--prompt-logprobs", 0, "--max-tokens", 1, "--json"
+    flags = (
+        "--chat-template-kwargs",
+        '{"mood": "lazy"}',
+        "--prompt-logprobs",
+        0,
+        "--max-tokens",
+        1,
+        "--json",
+    )
     (record,) = records(llmc("generate", built(folder), "--input", path, *flags))
-    assert [int(token) for entry in record["prompt_logprobs"][1:] for token in entry] == expected.input_ids[1:]
+    assert [int(token) for entry in record["prompt_logprobs"][1:] for token in entry] == expected.input_ids[
+        1:
+    ]
 
 
 def test_flags_that_constrain_the_answer(tmp_path, engine):
@@ -257,7 +333,9 @@ def test_flags_that_constrain_the_answer(tmp_path, engine):
     assert re.fullmatch(r"\d{3}", answer("--regex", r"[0-9]{3}"))
     assert answer("--grammar", tmp_path / "g.lark") in ("fox", "dogs")
     assert answer("--choice", "Yes", "--choice", "No") in ("Yes", "No")
-    call = answer("--tools", tmp_path / "tools.json", "--tool-choice", "required", "--no-parallel-tool-calls")
+    call = answer(
+        "--tools", tmp_path / "tools.json", "--tool-choice", "required", "--no-parallel-tool-calls"
+    )
     assert json.loads(call)["function"]["name"] == "check"
     assert json.loads(answer("--logit-bias", "7=100", "--max-tokens", 2, "--json"))["token_ids"] == [7, 7]
 
@@ -280,7 +358,9 @@ def test_inspect_says_when_the_context_does_not_fit(tmp_path):
     short, long = facts(1 << 12), facts(1 << 20)  # a token takes 1 KiB of cache
     assert (short["fits"], short["longest_sequence"]) == (True, 1 << 12)
     assert not long["fits"] and 0 < long["longest_sequence"] == long["cache_tokens"] < 1 << 20
-    assert facts(1 << 20, **CONFIGS["mistral"] | {"max_position_embeddings": 1 << 20, "num_hidden_layers": 8})["fits"]
+    assert facts(
+        1 << 20, **CONFIGS["mistral"] | {"max_position_embeddings": 1 << 20, "num_hidden_layers": 8}
+    )["fits"]
     slotted = facts(1 << 12, "--adapter-slots", 64, "--adapter-rank", 64)
     assert slotted["adapter_slots"] == 64 and slotted["cache_tokens"] < short["cache_tokens"]
 
@@ -293,8 +373,12 @@ def test_inspect_an_engine(engine, model):
 
 
 def test_bench_reports_its_figures(engine, tiny, built):
-    (figures,) = records(llmc("bench", engine, "--batch", 2, "--input-tokens", 8, "--output-tokens", 4, "--json"))
-    assert all(figures[name] > 0 for name in ("first_token_ms", "decode_tokens_per_second", "bandwidth_percent"))
+    (figures,) = records(
+        llmc("bench", engine, "--batch", 2, "--input-tokens", 8, "--output-tokens", 4, "--json")
+    )
+    assert all(
+        figures[name] > 0 for name in ("first_token_ms", "decode_tokens_per_second", "bandwidth_percent")
+    )
     assert "input tokens/s" in llmc("bench", built(tiny("t5gemma")), "--runs", 1).out
 
 

@@ -23,7 +23,9 @@ def server(built, smollm2, tmp_path_factory):
     from tests.serving.openai.server import serving
     from tests.support.server import write_text_checkpoint
 
-    reranker = write_text_checkpoint(tmp_path_factory.mktemp("reranker"), "llama-scores", id2label={0: "relevant"})
+    reranker = write_text_checkpoint(
+        tmp_path_factory.mktemp("reranker"), "llama-scores", id2label={0: "relevant"}
+    )
     engines = built(smollm2, max_seq_len=512), built(reranker)
     with serving(*engines, "--name", "smollm2", "--name", "reranker", "--kv-cache-tokens", 4096) as server:
         yield server

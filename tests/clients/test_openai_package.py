@@ -31,7 +31,12 @@ def openai():
 
 @pytest.fixture(scope="module")
 def settings(server):
-    return {"base_url": f"{server.url}/v1", "api_key": "none", "max_retries": 0, "_strict_response_validation": True}
+    return {
+        "base_url": f"{server.url}/v1",
+        "api_key": "none",
+        "max_retries": 0,
+        "_strict_response_validation": True,
+    }
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +73,19 @@ def test_a_chat_whole_and_streamed(client, expected):
     request = {**GREEDY, "messages": QUESTION, "max_completion_tokens": 6}
     whole = client.chat.completions.create(**request, logprobs=True, top_logprobs=2)
     (choice,) = whole.choices
-    assert (whole.usage.prompt_tokens, choice.message.content, choice.finish_reason) == (*expected, "length")
+    assert (whole.usage.prompt_tokens, choice.message.content, choice.finish_reason) == (
+        *expected,
+        "length",
+    )
     assert "".join(entry.token for entry in choice.logprobs.content) == expected[1]
-    chunks = list(client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}))
+    chunks = list(
+        client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == expected[1]
-    assert (chunks[-1].usage.completion_tokens, chunks[-1].usage.prompt_tokens_details.cached_tokens) == (6, 32)
+    assert (chunks[-1].usage.completion_tokens, chunks[-1].usage.prompt_tokens_details.cached_tokens) == (
+        6,
+        32,
+    )
 
 
 def test_a_completion(client, model, tokenizer):
@@ -117,18 +130,30 @@ def test_responses(client, expected):
     with client.responses.stream(**request) as stream:
         deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
         assert "".join(deltas) == stream.get_final_response().output_text == whole.output_text
-    tools = {"tools": [{"type": "function", **WEATHER}], "tool_choice": "required", "parallel_tool_calls": False}
+    tools = {
+        "tools": [{"type": "function", **WEATHER}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
     with client.responses.stream(**request | {"max_output_tokens": 64}, **tools) as stream:
         (call,) = stream.get_final_response().output
-    assert (call.type, call.name, list(json.loads(call.arguments))) == ("function_call", "weather", ["city"])
+    assert (call.type, call.name, list(json.loads(call.arguments))) == (
+        "function_call",
+        "weather",
+        ["city"],
+    )
 
 
 def test_embeddings(openai, settings, model, tokenizer):
     state = reference.forward(model, tokenizer("Hello there").input_ids).hidden_states[-1][0, -1, :16]
-    lenient = settings | {"_strict_response_validation": False}  # its own types have no place for the base64 it asks
+    lenient = settings | {
+        "_strict_response_validation": False
+    }  # its own types have no place for the base64 it asks
     with openai.OpenAI(**lenient, http_client=openai.DefaultHttpxClient(trust_env=False)) as client:
         for form in {}, {"encoding_format": "float"}:
-            reply = client.embeddings.create(model="smollm2", input=["a", "Hello there"], dimensions=16, **form)
+            reply = client.embeddings.create(
+                model="smollm2", input=["a", "Hello there"], dimensions=16, **form
+            )
             np.testing.assert_allclose(reply.data[1].embedding, state / state.norm(), atol=TOLERANCE)
 
 
@@ -142,7 +167,9 @@ def test_errors_become_its_own_exceptions(openai, client):
 
 def test_async_streams_side_by_side(openai, settings, expected):
     async def ask(client):
-        stream = await client.chat.completions.create(**GREEDY, messages=QUESTION, max_tokens=6, stream=True)
+        stream = await client.chat.completions.create(
+            **GREEDY, messages=QUESTION, max_tokens=6, stream=True
+        )
         return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
 
     async def main():

@@ -52,23 +52,46 @@ def test_schemathesis_finds_no_server_error(server, tool):
         *more,
         SCHEMATHESIS_HOOKS=hooks,
     )
-    assert server.metric("llmc_http_requests_total", route="/v1/chat/completions", status="200") > served + 10
+    assert (
+        server.metric("llmc_http_requests_total", route="/v1/chat/completions", status="200") > served + 10
+    )
     assert server.metric("llmc_http_requests_total", status="500") == 0
 
 
 def test_lm_eval_scores_as_it_does_with_transformers(server, tool, smollm2, tmp_path):
     (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, QUESTIONS)))
-    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "questions.jsonl"}}, "test_split": "test"}
+    data = {
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": "questions.jsonl"}},
+        "test_split": "test",
+    }
     (tmp_path / "tasks").mkdir()
     for name, task in TASKS.items():
         (tmp_path / f"tasks/{name}.yaml").write_text(json.dumps({"task": name, **data, **task}))
 
     def evaluate(backend, settings):
-        tasks = "--include_path=tasks", f"--tasks={','.join(TASKS)}", "--log_samples", f"--output_path={backend}"
-        tool("lm_eval", "run", f"--model={backend}", f"--model_args={settings},max_length=256", "--device=cpu", *tasks)
+        tasks = (
+            "--include_path=tasks",
+            f"--tasks={','.join(TASKS)}",
+            "--log_samples",
+            f"--output_path={backend}",
+        )
+        tool(
+            "lm_eval",
+            "run",
+            f"--model={backend}",
+            f"--model_args={settings},max_length=256",
+            "--device=cpu",
+            *tasks,
+        )
         scores = json.loads(next(tmp_path.glob(f"{backend}/*/results_*.json")).read_text())["results"]
-        samples = {name: next(tmp_path.glob(f"{backend}/*/samples_{name}_*.jsonl")).read_text() for name in TASKS}
-        answers = {name: [json.loads(line)["filtered_resps"] for line in samples[name].splitlines()] for name in TASKS}
+        samples = {
+            name: next(tmp_path.glob(f"{backend}/*/samples_{name}_*.jsonl")).read_text() for name in TASKS
+        }
+        answers = {
+            name: [json.loads(line)["filtered_resps"] for line in samples[name].splitlines()]
+            for name in TASKS
+        }
         return scores, answers
 
     remote = f"model=smollm2,base_url={server.url}/v1/completions,tokenizer={smollm2},tokenizer_backend=huggingface"
@@ -79,7 +102,9 @@ def test_lm_eval_scores_as_it_does_with_transformers(server, tool, smollm2, tmp_
     perplexity = "word_perplexity,none"
     assert scores["read"][perplexity] == pytest.approx(expected_scores["read"][perplexity], rel=1e-3)
     assert answers["write"] == expected["write"]
-    ours, theirs = ([float(choice[0]) for row in found["choose"] for choice in row] for found in (answers, expected))
+    ours, theirs = (
+        [float(choice[0]) for row in found["choose"] for choice in row] for found in (answers, expected)
+    )
     assert len(ours) == 15 and ours == pytest.approx(theirs, abs=1e-3)
 
 
@@ -97,11 +122,31 @@ def test_aiperf_completes_every_request(server, tool, smollm2, tmp_path):
         "--streaming",
         "--tokenizer=local/smollm2",
     )
-    load = "--concurrency=8", "--request-count=16", "--synthetic-input-tokens-mean=16", "--output-tokens-mean=8"
+    load = (
+        "--concurrency=8",
+        "--request-count=16",
+        "--synthetic-input-tokens-mean=16",
+        "--output-tokens-mean=8",
+    )
     exact = "--extra-inputs=ignore_eos:true", "--use-server-token-count", "--num-dataset-entries=16"
     # Without the first two it would look for exporters on other ports.
-    quiet = "--no-gpu-telemetry", "--no-server-metrics", "--ui-type=none", "--workers-max=1", "--record-processors=1"
-    tool("aiperf", "profile", *target, *load, *exact, *quiet, "--artifact-dir=report", HF_HUB_CACHE=str(cached.parent))
+    quiet = (
+        "--no-gpu-telemetry",
+        "--no-server-metrics",
+        "--ui-type=none",
+        "--workers-max=1",
+        "--record-processors=1",
+    )
+    tool(
+        "aiperf",
+        "profile",
+        *target,
+        *load,
+        *exact,
+        *quiet,
+        "--artifact-dir=report",
+        HF_HUB_CACHE=str(cached.parent),
+    )
     report = json.loads((tmp_path / "report/profile_export_aiperf.json").read_text())
     assert (report["request_count"]["avg"], report["output_sequence_length"]["avg"]) == (16, 8)
     assert report["time_to_first_token"]["avg"] > 0 and not report.get("error_summary")

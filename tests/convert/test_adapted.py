@@ -28,7 +28,9 @@ TABLES = ["embed_tokens", "lm_head"]
 def trained(folder, load, saving=None, **options):
     """Save an adapter whose every trainable tensor has moved, and return PEFT's model loaded from that file."""
     torch.manual_seed(0)
-    model = get_peft_model(load(), LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": LAYERS, **options}))
+    model = get_peft_model(
+        load(), LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": LAYERS, **options})
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -56,9 +58,18 @@ BOTH_WAYS = {
             "use_rslora": True,
         },
     ),
-    "regex": ("mistral", {"target_modules": r".*\.(k|up)_proj", "exclude_modules": ["layers.0.mlp.up_proj"]}),
-    "one-layer": ("qwen2", {"layers_to_transform": [1], "layers_pattern": "layers", "init_lora_weights": "gaussian"}),
-    "fused": ("persimmon", {"target_modules": ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]}),
+    "regex": (
+        "mistral",
+        {"target_modules": r".*\.(k|up)_proj", "exclude_modules": ["layers.0.mlp.up_proj"]},
+    ),
+    "one-layer": (
+        "qwen2",
+        {"layers_to_transform": [1], "layers_pattern": "layers", "init_lora_weights": "gaussian"},
+    ),
+    "fused": (
+        "persimmon",
+        {"target_modules": ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]},
+    ),
     "scaled-table": ("gemma2", {"target_modules": ["v_proj", *TABLES]}),
     "tied-table": ("llama-tied", {"target_modules": ["embed_tokens"]}),
     "tied-head": ("llama-tied", {"target_modules": ["lm_head"]}),
@@ -73,7 +84,9 @@ BOTH_WAYS = {
 @pytest.mark.parametrize("case", BOTH_WAYS)
 def test_merged_and_in_a_slot(case, tiny, built, tmp_path):
     name, options = BOTH_WAYS[case]
-    expected = reference.logits(trained(tmp_path, lambda: reference.reference_model(tiny(name)), **options), PROMPT)
+    expected = reference.logits(
+        trained(tmp_path, lambda: reference.reference_model(tiny(name)), **options), PROMPT
+    )
     with merged(tiny(name), tmp_path) as engine:
         close(engine.logits(PROMPT), expected)
     with llmc.load(built(tiny(name), adapter_slots=2)) as engine:
@@ -101,7 +114,11 @@ WHOLE_TENSORS = {
     "tables": ("llama", {"modules_to_save": TABLES}, "lm_head.weight"),
     "tied-table": ("llama-tied", {"modules_to_save": ["embed_tokens"]}, "embed_tokens.weight"),
     "tied-head": ("llama-tied", {"modules_to_save": ["lm_head"]}, "lm_head.weight"),
-    "kept-tied": ("llama-tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, ".weight"),
+    "kept-tied": (
+        "llama-tied",
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        ".weight",
+    ),
 }
 
 
@@ -181,7 +198,9 @@ def test_hidden_states_under_an_adapter_trained_with_other_heads(name, tiny, bui
         half = json.loads((checkpoint / "config.json").read_text())["encoder"]
         config = transformers.T5GemmaConfig(encoder=half, decoder=half, vocab_size=128, dropout_rate=0.0)
         torch.manual_seed(0)
-        transformers.T5GemmaForConditionalGeneration(config).save_pretrained(checkpoint := tmp_path / "base")
+        transformers.T5GemmaForConditionalGeneration(config).save_pretrained(
+            checkpoint := tmp_path / "base"
+        )
 
     def load():
         model = reference.reference_model(checkpoint)
@@ -203,14 +222,18 @@ def test_added_tokens_need_the_adapters_own_tokenizer(tmp_path):
     size = tokenizer.get_vocab_size()
     write_checkpoint(base, CONFIGS["llama-tied"] | {"vocab_size": size})
     table = np.random.RandomState(0).randn(size + 1, 64).astype(np.float32)
-    adapter = write_adapter(tmp_path / "adapter", base, targets=LAYERS, extra={"model.embed_tokens.weight": table})
+    adapter = write_adapter(
+        tmp_path / "adapter", base, targets=LAYERS, extra={"model.embed_tokens.weight": table}
+    )
     with pytest.warns(LlmcWarning, match="no usable tokenizer"):
         llmc.build(base, tmp_path / "without", "cpu", lora=adapter)
     tokenizer.add_tokens(["<tool>"])
     tokenizer.save(str(adapter / "tokenizer.json"))
     shutil.copy(base / "tokenizer_config.json", adapter)
     with merged(base, adapter) as engine:
-        np.testing.assert_array_equal(engine.logits("<tool>"), engine.logits(tokenizer.encode("<tool>").ids))
+        np.testing.assert_array_equal(
+            engine.logits("<tool>"), engine.logits(tokenizer.encode("<tool>").ids)
+        )
         assert tokenizer.encode("<tool>").ids[-1] == size
 
 
@@ -244,7 +267,11 @@ def test_a_classifier_is_read_before_the_adapters_pad_token(talking, tmp_path):
 
 
 def test_a_classifier_takes_the_config_that_its_trainer_saved(tiny, tmp_path):
-    settings = {"pad_token_id": 2, "id2label": {0: "a", 1: "b"}, "problem_type": "multi_label_classification"}
+    settings = {
+        "pad_token_id": 2,
+        "id2label": {0: "a", 1: "b"},
+        "problem_type": "multi_label_classification",
+    }
 
     def load():
         return transformers.LlamaForSequenceClassification.from_pretrained(tiny("llama"), **settings)

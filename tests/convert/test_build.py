@@ -63,7 +63,9 @@ def test_an_engine_needs_nothing_but_its_folder(folder, expected):
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
 def test_16_bit_weights_stay_so_on_cpu_and_a_merge_loses_nothing(folder, tiny, built, tmp_path, dtype):
-    write_checkpoint(folder, LLAMA, {name: tensor.astype(dtype) for name, tensor in random_tensors(LLAMA).items()})
+    write_checkpoint(
+        folder, LLAMA, {name: tensor.astype(dtype) for name, tensor in random_tensors(LLAMA).items()}
+    )
     assert_builds(folder, reference.logits(reference.reference_model(folder), PROMPT))
     narrow, wide = read_manifest(tmp_path / "engine"), read_manifest(built(tiny("llama")))
     assert narrow.files["model.weights"]["bytes"] < 0.52 * wide.files["model.weights"]["bytes"]
@@ -72,7 +74,9 @@ def test_16_bit_weights_stay_so_on_cpu_and_a_merge_loses_nothing(folder, tiny, b
     adapter = write_adapter(tmp_path / "adapter", folder, targets=["q_proj", "up_proj", "embed_tokens"])
     tuned = reference.reference_model(write_merged(tmp_path / "merged", folder, adapter))
     with llmc.load(llmc.build(folder, tmp_path / "tuned", "cpu", lora=adapter)) as engine:
-        np.testing.assert_allclose(engine.logits(PROMPT), reference.logits(tuned, PROMPT), rtol=0, atol=TOLERANCE)
+        np.testing.assert_allclose(
+            engine.logits(PROMPT), reference.logits(tuned, PROMPT), rtol=0, atol=TOLERANCE
+        )
 
 
 def test_sharded_safetensors(tmp_path, tiny, expected):
@@ -116,19 +120,31 @@ def test_generation_settings_of_an_older_config(folder):
 
 
 def test_generation_settings_are_kept_or_named(folder):
-    settings = {"eos_token_id": [9, 2], "temperature": 0.6, "top_k": 20, "max_new_tokens": 7, "num_beams": 1}
-    (folder / "generation_config.json").write_text(json.dumps(settings | {"suppress_tokens": [5], "top_p": "high"}))
+    settings = {
+        "eos_token_id": [9, 2],
+        "temperature": 0.6,
+        "top_k": 20,
+        "max_new_tokens": 7,
+        "num_beams": 1,
+    }
+    (folder / "generation_config.json").write_text(
+        json.dumps(settings | {"suppress_tokens": [5], "top_p": "high"})
+    )
     with pytest.warns(LlmcWarning, match="sets suppress_tokens, top_p, which llmc does not apply"):
         manifest = read_manifest(llmc.build(folder, folder.parent / "engine", "cpu"))
     assert manifest.eos_token_ids == [9, 2]
     assert manifest.sampling_defaults == {"temperature": 0.6, "top_k": 20, "max_tokens": 7}
-    assert {"temperature: 0.6", "suppress_tokens: not applied"} < set(manifest.followed["generation_config.json"])
+    assert {"temperature: 0.6", "suppress_tokens: not applied"} < set(
+        manifest.followed["generation_config.json"]
+    )
     assert manifest.followed.keys() == {"config.json", "generation_config.json", "model.safetensors"}
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy", "sharded"])
 def test_pytorch_files(folder, expected, form):
-    tensors = {name: torch.from_numpy(array) for name, array in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        name: torch.from_numpy(array) for name, array in load_file(folder / "model.safetensors").items()
+    }
     tensors["lm_head.weight"] = tensors["lm_head.weight"].T.contiguous().T
     (folder / "model.safetensors").unlink()
     files = {name: f"pytorch_model-0000{1 + index % 2}-of-00002.bin" for index, name in enumerate(tensors)}
@@ -162,7 +178,9 @@ def test_configs_as_editors_save_them(folder, expected, encoding):
 
 
 def test_known_strays_are_ignored(folder, expected):
-    strays = ["model.layers.0.self_attn.rotary_emb." + name for name in ("inv_freq", "cos_cached", "sin_cached")]
+    strays = [
+        "model.layers.0.self_attn.rotary_emb." + name for name in ("inv_freq", "cos_cached", "sin_cached")
+    ]
     strays += ["model.mm_projector.weight", "model.vision_tower.conv.weight"]
     write_checkpoint(folder, LLAMA, random_tensors(LLAMA) | dict.fromkeys(strays, np.ones(3, np.float32)))
     assert_builds(folder, expected)
@@ -174,11 +192,16 @@ def test_known_strays_are_ignored(folder, expected):
         ({NORM: None}, f"{NORM} is missing"),
         ({NORM: np.ones(63, np.float32)}, rf"{NORM} .* shape \[63\].* \[64\]"),
         ({NORM: np.ones(64, np.int8)}, f"{NORM} .* int8"),
-        ({"model.layers.2.mlp.up_proj.weight": np.ones(1, np.float32)}, "does not use: model.layers.2.mlp.up_proj"),
+        (
+            {"model.layers.2.mlp.up_proj.weight": np.ones(1, np.float32)},
+            "does not use: model.layers.2.mlp.up_proj",
+        ),
     ],
 )
 def test_wrong_tensors_are_named(folder, changes, cause):
-    tensors = {name: tensor for name, tensor in (random_tensors(LLAMA) | changes).items() if tensor is not None}
+    tensors = {
+        name: tensor for name, tensor in (random_tensors(LLAMA) | changes).items() if tensor is not None
+    }
     save_file(tensors, folder / "model.safetensors")
     assert_refused(folder, cause)
 
@@ -190,7 +213,10 @@ def test_wrong_tensors_are_named(folder, changes, cause):
         (lambda data: data[:50], "truncated"),
         (lambda data: b"", "truncated"),
         (lambda data: b"\xff" * 8 + data[8:], "header claims"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        (
+            lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
+            "git lfs pull",
+        ),
     ],
 )
 def test_damaged_weight_files_are_named(folder, damage, cause):
@@ -232,7 +258,14 @@ def test_unimplemented_decilm_block_options_are_refused_by_name(folder, option):
 
 
 @pytest.mark.parametrize(
-    "options", [{"target": "tpu"}, {"dtype": "bfloat16"}, {"max_seq_len": 0}, {"pooling": "max"}, {"gpu_arch": "h100"}]
+    "options",
+    [
+        {"target": "tpu"},
+        {"dtype": "bfloat16"},
+        {"max_seq_len": 0},
+        {"pooling": "max"},
+        {"gpu_arch": "h100"},
+    ],
 )
 def test_bad_options_are_refused(folder, options):
     assert_refused(folder, str(next(iter(options.values()))), **options)
@@ -241,21 +274,33 @@ def test_bad_options_are_refused(folder, options):
 @pytest.mark.parametrize(("mode", "flag", "row"), [("cls_token", None, 0), ("max_tokens", "mean", None)])
 def test_pooling_follows_the_flag_and_then_sentence_transformers(folder, mode, flag, row):
     (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True, "pooling_mode_x": False}))
+    (folder / "1_Pooling/config.json").write_text(
+        json.dumps({f"pooling_mode_{mode}": True, "pooling_mode_x": False})
+    )
     states = reference.forward(reference.reference_model(folder), PROMPT).hidden_states[-1][0]
     pooled = states.mean(0) if row is None else states[row]
-    with llmc.load(llmc.build(folder, folder.parent / "engine", "cpu", pooling=flag), max_batch_tokens=4) as engine:
+    with llmc.load(
+        llmc.build(folder, folder.parent / "engine", "cpu", pooling=flag), max_batch_tokens=4
+    ) as engine:
         np.testing.assert_allclose(engine.embed(PROMPT)[0], pooled / pooled.norm(), atol=TOLERANCE)
 
 
 def test_labels_name_a_classifiers_columns(folder, tiny, tmp_path):
     assert_refused(folder, "no classifier", labels="a,b")
     out = tmp_path / "scorer"
-    assert command("build", tiny("llama-scores"), "-o", out, "--target", "cpu", "--labels", "a, b c,é").status == 0
+    assert (
+        command("build", tiny("llama-scores"), "-o", out, "--target", "cpu", "--labels", "a, b c,é").status
+        == 0
+    )
     with llmc.load(out) as engine:
         assert engine.labels == ["a", "b c", "é"]
     assert "--labels 'a,b c,é'" in read_manifest(out).rebuild_command(out)
-    for labels, cause in (["a", "b"], "2 names.*3 columns"), ("a,,b", "not empty"), ("a,b,a", "differ"), (3, "names"):
+    for labels, cause in (
+        (["a", "b"], "2 names.*3 columns"),
+        ("a,,b", "not empty"),
+        ("a,b,a", "differ"),
+        (3, "names"),
+    ):
         with pytest.raises(llmc.LlmcError, match=cause):
             llmc.build(tiny("llama-scores"), out, "cpu", labels=labels, force=True)
 

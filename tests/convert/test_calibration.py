@@ -45,7 +45,11 @@ def test_it_halves_the_divergence_within_five_and_a_half_bits(tmp_path, sample, 
         with llmc.load(engine_folder) as engine:
             costs.append(divergence(expected, engine.logits(FRESH)))
     assert costs[1] < costs[0] / 2 and read_manifest(engine_folder).quantization == "int4"
-    stored = [value.const_value for name, value in load_graph(engine_folder).initializers.items() if ":int" in name]
+    stored = [
+        value.const_value
+        for name, value in load_graph(engine_folder).initializers.items()
+        if ":int" in name
+    ]
     weights = sum(tensor.size for tensor in tensors.values() if tensor.ndim == 2)
     assert 4.5 < 8 * sum(tensor.nbytes for tensor in stored) / weights <= 5.5
 
@@ -57,7 +61,9 @@ def test_the_matrices_that_the_output_feels_stay_in_int8(tmp_path, sample, loud)
         tensors[f"model.layers.{1 - loud}.{name}.weight"] *= 0.001
     folder = write_checkpoint(tmp_path / "model", CONFIGS["llama"], tensors)
     kept = wide(llmc.build(folder, tmp_path / "engine", "cpu", quantize="int4", calibrate=sample))
-    assert any(f"layers.{loud}." in name for name in kept) and not any(f"layers.{1 - loud}." in name for name in kept)
+    assert any(f"layers.{loud}." in name for name in kept) and not any(
+        f"layers.{1 - loud}." in name for name in kept
+    )
 
 
 @pytest.mark.parametrize("name", ["decilm", "t5gemma", "persimmon", "gemma3", "bert", "mixtral"])
@@ -88,7 +94,10 @@ def test_passages_spread_over_a_text_however_it_was_saved(tmp_path, talking, bui
     passages = readings[0]
     assert readings[1] == readings[2] == passages
     assert 0.9 * MOST_TOKENS < sum(map(len, passages)) < 1.1 * MOST_TOKENS
-    assert max(map(len, passages)) == 256 > len(passages[-1]) and len({passage[0] for passage in passages}) == 1
+    assert (
+        max(map(len, passages)) == 256 > len(passages[-1])
+        and len({passage[0] for passage in passages}) == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +114,16 @@ def test_passages_spread_over_a_text_however_it_was_saved(tmp_path, talking, bui
 def test_an_unusable_file_is_refused(tmp_path, tiny, name, content, cause):
     if content is not None:
         (tmp_path / name).write_text(content)
-    done = run("build", tiny("llama"), "-o", tmp_path / "engine", "--quantize", "int4", "--calibrate", tmp_path / name)
+    done = run(
+        "build",
+        tiny("llama"),
+        "-o",
+        tmp_path / "engine",
+        "--quantize",
+        "int4",
+        "--calibrate",
+        tmp_path / name,
+    )
     assert done.status == 2 and cause in done.err and not (tmp_path / "engine").exists()
 
 
@@ -113,6 +131,9 @@ def test_weights_that_cannot_be_calibrated_are_refused(tmp_path, sample):
     tensors = random_tensors(CONFIGS["llama"])
     tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = np.nan
     broken = write_checkpoint(tmp_path / "broken", CONFIGS["llama"], tensors)
-    for folder, cause in ((broken, "up_proj holds NaN"), (gptq().write(tmp_path / "gptq"), "Leave --calibrate out")):
+    for folder, cause in (
+        (broken, "up_proj holds NaN"),
+        (gptq().write(tmp_path / "gptq"), "Leave --calibrate out"),
+    ):
         with pytest.raises(llmc.LlmcError, match=cause):
             llmc.build(folder, tmp_path / "engine", "cpu", quantize="int4", calibrate=sample)

@@ -26,7 +26,9 @@ def close(actual, expected):
 
 
 def opened(folder, **options):
-    return llmc.load(llmc.build(folder, folder.parent / "engine", "cpu", force=True, **options), max_batch_tokens=4)
+    return llmc.load(
+        llmc.build(folder, folder.parent / "engine", "cpu", force=True, **options), max_batch_tokens=4
+    )
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +38,16 @@ def whole(talking, tmp_path_factory):
     norm = LayerNorm(48)
     for parameter in norm.parameters():
         torch.nn.init.normal_(parameter)
-    after = [Dense(192, 48, use_residual=True), Dropout(), norm, Dense(48, 48, use_residual=True), Normalize()]
-    after += [Dense(48, 48, False, getattr(torch.nn, name)()) for name in ("GELU", "SiLU", "ReLU", "Identity")]
+    after = [
+        Dense(192, 48, use_residual=True),
+        Dropout(),
+        norm,
+        Dense(48, 48, use_residual=True),
+        Normalize(),
+    ]
+    after += [
+        Dense(48, 48, False, getattr(torch.nn, name)()) for name in ("GELU", "SiLU", "ReLU", "Identity")
+    ]
     after += [Dense(48, 40, activation_function=torch.nn.Sigmoid())]
     folder = tmp_path_factory.mktemp("whole") / "model"
     settings = {"prompts": PROMPTS, "default_prompt_name": "query", "truncate_dim": 24}
@@ -64,7 +74,10 @@ def test_every_module_and_setting(folder):
             engine.embed(TEXTS, dimensions=41)
     manifest = read_manifest(folder.parent / "moved")
     assert manifest.requires == ["text-rules", "embedding-modules", "more-poolings"]
-    assert manifest.followed["1_Pooling/config.json"] == ["pooling: weighted_mean+first+max", "include_prompt: False"]
+    assert manifest.followed["1_Pooling/config.json"] == [
+        "pooling: weighted_mean+first+max",
+        "include_prompt: False",
+    ]
 
 
 def test_the_older_flags_join_their_modes_in_a_fixed_order(folder):
@@ -76,8 +89,13 @@ def test_the_older_flags_join_their_modes_in_a_fixed_order(folder):
 
 
 def test_text_may_go_through_the_chat_template(talking, tmp_path):
-    options = {"modality_config": MESSAGES, "processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}
-    folder = write_embedder(tmp_path / "model", talking("llama"), "lasttoken", transformer=options, prompts=PROMPTS)
+    options = {
+        "modality_config": MESSAGES,
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    folder = write_embedder(
+        tmp_path / "model", talking("llama"), "lasttoken", transformer=options, prompts=PROMPTS
+    )
     with opened(folder) as engine:
         close(engine.embed(TEXTS), vectors(folder))
         close(engine.embed(TEXTS, prompt_name="title"), vectors(folder, prompt_name="title"))
@@ -89,14 +107,19 @@ def test_an_adapters_own_modules_replace_all_of_the_base_models(folder, talking,
     reference = write_embedder(
         tmp_path / "reference", tuned, "mean", prompts={"own": "fox "}, default_prompt_name="own"
     )
-    shutil.copytree(reference, adapter, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.safetensors"))
+    shutil.copytree(
+        reference, adapter, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.safetensors")
+    )
     with opened(folder, lora=adapter) as engine:
         close(engine.embed(TEXTS), vectors(reference))
     assert "pooling: mean" in read_manifest(tmp_path / "engine").followed["adapter/1_Pooling/config.json"]
 
 
 def test_the_pooling_flag_takes_the_place_of_the_modules(folder):
-    with pytest.warns(LlmcWarning, match="takes the place of all modules"), opened(folder, pooling="last") as engine:
+    with (
+        pytest.warns(LlmcWarning, match="takes the place of all modules"),
+        opened(folder, pooling="last") as engine,
+    ):
         state = engine.hidden([5, 6, 7])[-1]
         close(engine.embed([[5, 6, 7]], normalize=False), [state])
 
@@ -127,7 +150,9 @@ def test_other_settings_are_refused_by_name(folder, file, key, value):
         opened(folder)
 
 
-@pytest.mark.parametrize("kind", ["sentence_transformers.models.WeightedLayerPooling", "their_code.Normalize"])
+@pytest.mark.parametrize(
+    "kind", ["sentence_transformers.models.WeightedLayerPooling", "their_code.Normalize"]
+)
 def test_an_unknown_module_is_refused_unless_a_pooling_is_given(folder, kind):
     listed = json.loads((folder / "modules.json").read_text())
     write_json(folder / "modules.json", [*listed, {"path": "9_Other", "type": kind}])

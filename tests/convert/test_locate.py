@@ -42,7 +42,10 @@ def assert_is_built_from(folder, checkpoint):
 @pytest.mark.parametrize("revision", [None, "v2"])
 def test_the_revision_picks_the_weights(revisions, tmp_path, revision):
     options = ["--revision", revision] if revision else []
-    assert commands.llmc("build", "owner/model", "-o", tmp_path / "engine", "--target", "cpu", *options).status == 0
+    assert (
+        commands.llmc("build", "owner/model", "-o", tmp_path / "engine", "--target", "cpu", *options).status
+        == 0
+    )
     assert_is_built_from(tmp_path / "engine", revisions[revision])
 
 
@@ -64,7 +67,8 @@ def test_a_cached_model_builds_offline(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"architectures": ["MambaForCausalLM"]}, {"quantization_config": {"quant_method": "bitsandbytes"}}]
+    "changes",
+    [{"architectures": ["MambaForCausalLM"]}, {"quantization_config": {"quant_method": "bitsandbytes"}}],
 )
 def test_what_cannot_be_built_is_refused_before_its_weights_are_fetched(revisions, tmp_path, changes):
     revisions[None] = write_checkpoint(tmp_path / "hub", CONFIGS["llama"] | changes, {"a": np.ones(1)})

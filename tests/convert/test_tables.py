@@ -20,7 +20,9 @@ def test_a_stored_head_stays_tied_only_if_it_equals_the_table(differs, tmp_path,
         warnings.simplefilter("always")
         engine_folder = llmc.build(folder, tmp_path / "engine", "cpu")
     assert any("tie_word_embeddings" in str(warning.message) for warning in caught) == differs
-    sizes = [(engine / "model.weights").stat().st_size for engine in (engine_folder, built(tiny("llama-tied")))]
+    sizes = [
+        (engine / "model.weights").stat().st_size for engine in (engine_folder, built(tiny("llama-tied")))
+    ]
     assert sizes[0] - sizes[1] == pytest.approx(differs * tensors[TABLE].nbytes, abs=256)
     with llmc.load(engine_folder) as engine:
         expected = reference.logits(reference.reference_model(folder), prompt)

@@ -46,7 +46,9 @@ def assert_like_transformers(source, out, texts=TEXTS):
         ids = theirs.encode(text)
         assert ours.encode(text) == ids, text
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
-    assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert (
+        ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    )
 
 
 def assert_encodes_like_transformers(source, out):
@@ -97,7 +99,9 @@ def test_published_encoders(tmp_path, name):
 
 
 def test_smollm2(tmp_path):
-    assert_like_transformers(smollm2_folder(), tmp_path, [*TEXTS, "In 2024<|im_end|>", "x =  1\n    23", "ＡＢＣ ½"])
+    assert_like_transformers(
+        smollm2_folder(), tmp_path, [*TEXTS, "In 2024<|im_end|>", "x =  1\n    23", "ＡＢＣ ½"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,9 @@ def test_settings_act_as_in_transformers(tmp_path, kind, config):
     assert_like_transformers(write_tokenizer(tmp_path / "source", kind, **config), tmp_path / "out")
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "persimmon", "phi3", "granite", "olmo2"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "mixtral", "persimmon", "phi3", "granite", "olmo2"]
+)
 def test_model_type_may_overrule_the_class(tmp_path, model_type):
     source = write_tokenizer(tmp_path / "source", "byte-fallback", **LLAMA)
     write_json(source / "config.json", {"model_type": model_type})
@@ -135,7 +141,12 @@ def test_model_type_may_overrule_the_class(tmp_path, model_type):
 
 @pytest.mark.parametrize(
     ("model_type", "stated"),
-    [("qwen2", "LlamaTokenizer"), ("qwen3", None), ("qwen3", "TokenizersBackend"), ("llama", "Qwen2Tokenizer")],
+    [
+        ("qwen2", "LlamaTokenizer"),
+        ("qwen3", None),
+        ("qwen3", "TokenizersBackend"),
+        ("llama", "Qwen2Tokenizer"),
+    ],
 )
 def test_qwens_class_has_its_own_steps(tmp_path, model_type, stated):
     source = write_tokenizer(tmp_path / "source", tokenizer_class=stated)
@@ -165,7 +176,9 @@ def test_added_tokens_that_only_the_settings_know(tmp_path, kind, older_files):
     size = len(AutoTokenizer.from_pretrained(source))
     if older_files:
         write_json(source / "added_tokens.json", {"<tool>": size, "<end>": size + 1})
-        write_json(source / "special_tokens_map.json", {"eos_token": {"content": "<end>"}, "pad_token": "<p>"})
+        write_json(
+            source / "special_tokens_map.json", {"eos_token": {"content": "<end>"}, "pad_token": "<p>"}
+        )
     else:
         end = {"content": "<end>", "special": True, "lstrip": True, "rstrip": True}
         added = {size: {"content": "<tool>", "normalized": False}, size + 1: end}
@@ -199,7 +212,9 @@ def test_internlm2_renames_pieces(tmp_path):
     model = SentencePieceProcessor(model_proto=sentencepiece_model())
     end = model.piece_to_id("[UNUSED_TOKEN_145]")
     added = {end: {"content": "<|im_end|>", "special": True}}
-    source = write_tokenizer(tmp_path, "bpe", tokenizer_class="InternLM2Tokenizer", added_tokens_decoder=added)
+    source = write_tokenizer(
+        tmp_path, "bpe", tokenizer_class="InternLM2Tokenizer", added_tokens_decoder=added
+    )
     ours = exported(source, tmp_path / "out")
     assert ours.encode("hello<|im_end|>fox") == [1, *model.encode("hello"), end, *model.encode("fox")]
     assert (ours.decode([end]), ours.token_text(end)) == ("", "<|im_end|>")

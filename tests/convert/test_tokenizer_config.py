@@ -19,7 +19,9 @@ def test_chat_template_sources_in_rising_priority(tmp_path):
 
 
 def test_unusable_chat_template_costs_only_chats(tmp_path):
-    write_json(tmp_path / "tokenizer_config.json", {"chat_template": [{"name": "rag"}], "eos_token": "</s>"})
+    write_json(
+        tmp_path / "tokenizer_config.json", {"chat_template": [{"name": "rag"}], "eos_token": "</s>"}
+    )
     with pytest.warns(LlmcWarning, match="list of named templates"):
         found = read_tokenizer_config(tmp_path)
     assert (found.chat_templates, found.special_tokens) == ({}, {"eos_token": "</s>"})

@@ -31,7 +31,10 @@ def test_what_is_read_belongs_to_one_engine(out, tiny, built, how, verifies):
 
     replaced = how != "not at all"
     expected = ("Qwen2ForCausalLM", other) if replaced else ("LlamaForCausalLM", built(tiny("llama")))
-    assert read_whole(out, read, discarded.append) == (expected[0], (expected[1] / "model.weights").read_bytes())
+    assert read_whole(out, read, discarded.append) == (
+        expected[0],
+        (expected[1] / "model.weights").read_bytes(),
+    )
     assert (len(reads), len(discarded)) == (1 + replaced, replaced and not verifies)
 
 

@@ -38,7 +38,9 @@ def test_json_lines(read):
     assert [line.id for line in found] == [None, None, None, 0, None, None]
 
 
-@pytest.mark.parametrize("first", ["[INST] hi", '"Well," she said', "{name} is", "[1] A note", "42", "null"])
+@pytest.mark.parametrize(
+    "first", ["[INST] hi", '"Well," she said', "{name} is", "[1] A note", "42", "null"]
+)
 def test_text_that_starts_like_json_stays_text(read, first):
     assert read(f'\n{first}\n"b"') == [Line(2, first), Line(3, '"b"')]
 
@@ -48,7 +50,13 @@ def test_pairs_and_the_keywords_of_one_line(read):
         {"text": "a", "text_pair": "b"},
         {"Query": "a", "document": "b"},
         {"document": "b"},
-        {"prompt": "a", "document": "unused", "choices": ["data"], "tools": ["data"], "params": {"seed": 1}},
+        {
+            "prompt": "a",
+            "document": "unused",
+            "choices": ["data"],
+            "tools": ["data"],
+            "params": {"seed": 1},
+        },
         {"messages": CHAT, "tools": [], "continue_final_message": True},
     ]
     assert [(line.prompt, line.params) for line in read("\n".join(map(json.dumps, records)))] == [
@@ -126,7 +134,11 @@ def test_missing_file_and_folder_are_refused_at_once(tmp_path):
 
 def test_pipe_is_read_as_lines_arrive(monkeypatch):
     reader, writer = os.pipe()
-    with ThreadPoolExecutor(1) as pool, os.fdopen(reader, "rb") as source, os.fdopen(writer, "wb", 0) as sink:
+    with (
+        ThreadPoolExecutor(1) as pool,
+        os.fdopen(reader, "rb") as source,
+        os.fdopen(writer, "wb", 0) as sink,
+    ):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(source))
         prompts = read_prompts("-")
         for data, expected in (b"a\n", Line(1, "a")), (b"b\r\n", Line(2, "b")), (b"c\rd", Line(3, "c")):

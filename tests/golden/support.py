@@ -45,12 +45,16 @@ def scaled(name, factor):
 
 def _swap_heads(*names):
     """Two KV heads in matrices of their own."""
-    return lambda values, tensors: tensors.update({name: np.roll(tensors[name], 16, axis=0) for name in names})
+    return lambda values, tensors: tensors.update(
+        {name: np.roll(tensors[name], 16, axis=0) for name in names}
+    )
 
 
 def _swap_fused_heads(name, kv_heads):
     def change(values, tensors):
-        groups = tensors[name].reshape(kv_heads, -1, 16, 64)  # each KV head's queries, then its key and value
+        groups = tensors[name].reshape(
+            kv_heads, -1, 16, 64
+        )  # each KV head's queries, then its key and value
         groups[[0, 1], -2:] = groups[[1, 0], -2:]
 
     return change
@@ -85,7 +89,10 @@ FAULTS = {
         "slot": (1, _unchanged),
     },
     "t5gemma": {
-        "weight": (1, scaled("encoder.layers.1.self_attn.q_proj.weight", 1.05)),  # a norm would undo o_proj's scale
+        "weight": (
+            1,
+            scaled("encoder.layers.1.self_attn.q_proj.weight", 1.05),
+        ),  # a norm would undo o_proj's scale
         "heads": (1, _separate("encoder.layers.1")),
         "rope": (0, _setting("rope_theta", 50000.0)),
         "window": (0, _setting("sliding_window", 11)),

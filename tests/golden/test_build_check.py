@@ -35,7 +35,9 @@ def test_a_right_engine_is_kept(tmp_path, tiny, flags):
 )
 def test_a_quantised_checkpoint_is_held_to_float32(tmp_path, method, options):
     model = getattr(quantized, method)(**options).write(tmp_path / "checkpoint")
-    done = llmc("build", model, "-o", tmp_path / "engine", "--target", "cpu", "--check", "--max-seq-len", 20)
+    done = llmc(
+        "build", model, "-o", tmp_path / "engine", "--target", "cpu", "--check", "--max-seq-len", 20
+    )
     assert done.status == 0 and "(limit 0.001)" in done.err, done.err
 
 
@@ -47,7 +49,10 @@ def test_an_adapter_may_bring_a_head_or_vocabulary(tmp_path, tiny):
         adapter = write_adapter(tmp_path / name, base, targets=["q_proj"], extra=extra, **config)
         return assert_built(base, tmp_path / f"{name}-engine", "--lora", adapter, "--max-seq-len", 20)
 
-    assert "classify" in build("head", {"score.weight": 3}, task_type="SEQ_CLS", modules_to_save=["score"]).heads
+    assert (
+        "classify"
+        in build("head", {"score.weight": 3}, task_type="SEQ_CLS", modules_to_save=["score"]).heads
+    )
     tables = {"model.embed_tokens.weight": 131, "lm_head.weight": 131}
     assert build("tokens", tables, modules_to_save=["embed_tokens", "lm_head"]).vocab_size == 131
 
@@ -56,7 +61,9 @@ def test_a_wrong_engine_does_not_replace_the_old_one(tmp_path, tiny, monkeypatch
     out = tmp_path / "engine"
     llmc("build", tiny("qwen2"), "-o", out, "--target", "cpu")
     monkeypatch.setitem(layers._ACTIVATIONS, "silu", "gelu")
-    done = llmc("build", tiny("llama"), "-o", out, "--target", "cpu", "--check", "--force", "--max-seq-len", 20)
+    done = llmc(
+        "build", tiny("llama"), "-o", out, "--target", "cpu", "--check", "--force", "--max-seq-len", 20
+    )
     assert done.status == 1 and "First divergence: layer 0" in done.err
     assert read_manifest(out).architecture == "Qwen2ForCausalLM" and list(tmp_path.iterdir()) == [out]
 

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 from llmc.golden.golden_file import read_golden
-from tests.golden.support import FAULTS, PROJECT, altered_engine, assert_passes, scaled, verdict, verdict_on_fault
+from tests.golden.support import (
+    FAULTS,
+    PROJECT,
+    altered_engine,
+    assert_passes,
+    scaled,
+    verdict,
+    verdict_on_fault,
+)
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, random_tensors, write_checkpoint
 from tests.support.commands import llmc
@@ -18,7 +26,9 @@ LLAMA = PROJECT / "llama.golden"
 
 def test_a_failure_is_a_table_junit_xml_and_a_plot(tmp_path):
     engine = altered_engine(tmp_path, "llama", FAULTS["llama"]["weight"][1])
-    done = llmc("golden", "check", engine, LLAMA, "--junit", tmp_path / "out.xml", "--plot", tmp_path / "out.PNG")
+    done = llmc(
+        "golden", "check", engine, LLAMA, "--junit", tmp_path / "out.xml", "--plot", tmp_path / "out.PNG"
+    )
     rows = {line[:10].strip(): line for line in done.out.splitlines()}
     assert done.status == 1 and "FAIL" in rows["layer 1"] and "FAIL" not in rows["layer 0"]
     assert done.out.startswith("First divergence: layer 1") and "layer 1" in done.err
@@ -32,8 +42,12 @@ def test_a_failure_is_a_table_junit_xml_and_a_plot(tmp_path):
 def test_a_check_needs_neither_the_checkpoint_nor_transformers(tmp_path):
     engine = altered_engine(tmp_path, "llama", scaled("lm_head.weight", 1))
     (tmp_path / "altered").rename(tmp_path / "gone")
-    code = "import sys; sys.modules.update(torch=None, transformers=None); from llmc.cli import main; main()"
-    done = subprocess.run([sys.executable, "-c", code, "golden", "check", engine, LLAMA], capture_output=True)
+    code = (
+        "import sys; sys.modules.update(torch=None, transformers=None); from llmc.cli import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, "golden", "check", engine, LLAMA], capture_output=True
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -62,14 +76,21 @@ def test_the_caller_may_set_the_bar_and_the_first_line_says_what_it_was(tiny, bu
 
 
 def test_prompts_beyond_the_context_are_reported(tiny, built):
-    assert "1 of 2 prompts went unchecked" in assert_passes(built(tiny("llama"), max_seq_len=8), LLAMA)["notes"][0]
+    assert (
+        "1 of 2 prompts went unchecked"
+        in assert_passes(built(tiny("llama"), max_seq_len=8), LLAMA)["notes"][0]
+    )
     done = llmc("golden", "check", built(tiny("llama"), max_seq_len=4), LLAMA)
     assert done.status == 2 and "--max-seq-len" in done.err
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--plot", "out.txt"], ".png"), (["--junit", LLAMA], "different files"), (["--tolerance-scale", "nan"], "scale")],
+    [
+        (["--plot", "out.txt"], ".png"),
+        (["--junit", LLAMA], "different files"),
+        (["--tolerance-scale", "nan"], "scale"),
+    ],
 )
 def test_bad_options_are_refused(tiny, built, flags, cause):
     done = llmc("golden", "check", built(tiny("llama")), LLAMA, *flags)
@@ -80,14 +101,18 @@ def test_bad_options_are_refused(tiny, built, flags, cause):
     ("options", "rounding"),
     [({"quantize": name}, name) for name in ("int8", "int4", "fp8")] + [({"kv_dtype": "fp8"}, "fp8 cache")],
 )
-def test_a_quantised_engine_passes_and_a_broken_one_does_not(tmp_path, tiny, built, recorded, options, rounding):
+def test_a_quantised_engine_passes_and_a_broken_one_does_not(
+    tmp_path, tiny, built, recorded, options, rounding
+):
     golden = recorded(tiny("llama"))
     assert rounding in assert_passes(built(tiny("llama"), **options), golden)["roundings"]
     assert not verdict_on_fault(tmp_path, "llama", "heads", golden, **options)["passed"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_16_bit_reference_widens_the_tolerance_but_not_for_a_lost_scale(tmp_path, tiny, built, recorded, dtype):
+def test_a_16_bit_reference_widens_the_tolerance_but_not_for_a_lost_scale(
+    tmp_path, tiny, built, recorded, dtype
+):
     golden = recorded(tiny("llama"), "--dtype", dtype, "--max-tokens", 2)
     assert assert_passes(built(tiny("llama")), golden)["roundings"] == ["float32", dtype]
     result = verdict(altered_engine(tmp_path, "llama", scaled("model.embed_tokens.weight", 1.1)), golden)
@@ -106,6 +131,8 @@ def test_an_adapter_is_checked_merged_or_in_a_slot(tmp_path, tiny, built, record
 
 
 def test_an_engine_of_several_ranks_is_checked_like_any_other(tmp_path, tiny, built):
-    alone = assert_passes(built(tiny("decilm"), pp=2), PROJECT / "decilm.golden", "--tolerance", "float16")["alone"]
+    alone = assert_passes(built(tiny("decilm"), pp=2), PROJECT / "decilm.golden", "--tolerance", "float16")[
+        "alone"
+    ]
     assert len(alone) == 7 and max(entry["bias"] for entry in alone) < 1e-5
     assert verdict_on_fault(tmp_path, "llama", "weight", LLAMA, tp=2)["first_bad_layer"] == 1

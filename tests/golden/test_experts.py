@@ -20,7 +20,9 @@ def twins(nudge, swapped_layer=None):
         router = tensors[f"{BLOCK.format(0)}.gate.weight"]
         router[1] = router[0] * np.float32(nudge)
         for part in ("w1", "w2", "w3") if swapped_layer is not None else ():
-            one, other = (f"{BLOCK.format(swapped_layer)}.experts.{index}.{part}.weight" for index in (2, 3))
+            one, other = (
+                f"{BLOCK.format(swapped_layer)}.experts.{index}.{part}.weight" for index in (2, 3)
+            )
             tensors[one], tensors[other] = tensors[other], tensors[one]
 
     return change
@@ -30,7 +32,9 @@ def twins(nudge, swapped_layer=None):
 def tied(tmp_path_factory, recorded):
     tensors = random_tensors(CONFIGS["mixtral"])
     twins(1 + 2e-6)(None, tensors)
-    return recorded(write_checkpoint(tmp_path_factory.mktemp("tied"), CONFIGS["mixtral"], tensors), "--max-tokens", 3)
+    return recorded(
+        write_checkpoint(tmp_path_factory.mktemp("tied"), CONFIGS["mixtral"], tensors), "--max-tokens", 3
+    )
 
 
 def test_a_near_tie_that_goes_the_other_way_is_no_failure(tmp_path, tied):
@@ -46,6 +50,10 @@ def test_a_near_tie_that_goes_the_other_way_is_no_failure(tmp_path, tied):
 @pytest.mark.parametrize("layer", [0, 1])
 @pytest.mark.parametrize("tolerance", ["float32", "bfloat16"])
 def test_swapped_experts_are_caught_behind_a_tie(tmp_path, tied, layer, tolerance):
-    assert_passes(altered_engine(tmp_path / "control", "mixtral", twins(1 - 2e-6)), tied, "--tolerance", tolerance)
-    result = verdict(altered_engine(tmp_path, "mixtral", twins(1 - 2e-6, layer)), tied, "--tolerance", tolerance)
+    assert_passes(
+        altered_engine(tmp_path / "control", "mixtral", twins(1 - 2e-6)), tied, "--tolerance", tolerance
+    )
+    result = verdict(
+        altered_engine(tmp_path, "mixtral", twins(1 - 2e-6, layer)), tied, "--tolerance", tolerance
+    )
     assert result["first_bad_layer"] == layer and "alone" in result["first_bad_paths"]

@@ -91,7 +91,9 @@ def test_a_step_that_is_only_looked_at_passes(monkeypatch, tiny, built, recorded
 
 
 def test_a_wrong_sampler_fails(monkeypatch, tiny, built):
-    _after_each_step(monkeypatch, lambda output: setattr(output, "tokens", [token ^ 1 for token in output.tokens]))
+    _after_each_step(
+        monkeypatch, lambda output: setattr(output, "tokens", [token ^ 1 for token in output.tokens])
+    )
     result = verdict(built(tiny("llama")), LLAMA)
     assert result["first_bad_stage"] == "logits" and "greedy token" in result["summary"]
 
@@ -102,7 +104,11 @@ def test_nan_fails_at_a_position_that_the_golden_does_not_keep(monkeypatch, tiny
 
     _after_each_step(monkeypatch, poison)
     result = verdict(built(tiny("llama")), recorded(tiny("llama")))
-    assert result["first_bad_layer"] == 1 and "NaN" in result["summary"] and "bfloat16" not in result["summary"]
+    assert (
+        result["first_bad_layer"] == 1
+        and "NaN" in result["summary"]
+        and "bfloat16" not in result["summary"]
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-classifier"])

@@ -43,7 +43,10 @@ def test_a_golden_of_version_1_still_passes_with_any_pooling_and_says_what_it_la
     result = assert_passes(built(tiny("llama"), pooling=pooling), VERSION_1)
     assert result["changed_tensors"] == [] and "embed" in [entry["stage"] for entry in result["results"]]
     assert "does not cover the tokenizer" in result["notes"][0]
-    assert "No layer was judged alone" in verdict(built(tiny("llama")), VERSION_1, "--tolerance", "float16")["notes"][1]
+    assert (
+        "No layer was judged alone"
+        in verdict(built(tiny("llama")), VERSION_1, "--tolerance", "float16")["notes"][1]
+    )
 
 
 def test_a_golden_of_version_2_still_passes(engine):
@@ -92,7 +95,9 @@ def test_a_changed_byte_is_refused_or_changes_nothing(checked, place, flip):
 
 
 def _places(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    children = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
     for key, child in list(children)[
         : 2 if path[-1:] in [("tensors",), ("prompt",), ("positions",), ("ids",)] else None
     ]:
@@ -101,7 +106,26 @@ def _places(value, path=()):
 
 
 _REMOVED = object()
-_ODD = [_REMOVED, None, True, -1, 0, 1, 3, 10**30, 1.5, "", "AAAA", "int4", "\x1b\ud800", [], [0], [[1]], {}, {"a": 1}]
+_ODD = [
+    _REMOVED,
+    None,
+    True,
+    -1,
+    0,
+    1,
+    3,
+    10**30,
+    1.5,
+    "",
+    "AAAA",
+    "int4",
+    "\x1b\ud800",
+    [],
+    [0],
+    [[1]],
+    {},
+    {"a": 1},
+]
 
 
 @settings(max_examples=100)
@@ -120,6 +144,11 @@ def test_a_mutated_golden_with_a_right_checksum_gives_a_verdict_or_an_error(chec
 
 def test_a_golden_of_an_8b_model_is_under_3_megabytes(tmp_path, recorded):
     """Widths do not change a golden's size, so this has only the depth and the tensors of an 8B model."""
-    values = {**CONFIGS["llama"], "num_hidden_layers": 36, "hidden_size": 16, "vocab_size": add_tokenizer(tmp_path)}
+    values = {
+        **CONFIGS["llama"],
+        "num_hidden_layers": 36,
+        "hidden_size": 16,
+        "vocab_size": add_tokenizer(tmp_path),
+    }
     path = recorded(write_checkpoint(tmp_path, values))
     assert read_golden(path).isolated and path.stat().st_size < 3e6

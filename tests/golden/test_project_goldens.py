@@ -13,7 +13,8 @@ _ON_CUDA = ("llama", *FIVE, "mistral", "qwen2", "qwen3", "gemma2", "mixtral", "b
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [(name, "cpu") for name in CONFIGS] + [pytest.param(name, "cuda", marks=pytest.mark.kernels) for name in _ON_CUDA],
+    [(name, "cpu") for name in CONFIGS]
+    + [pytest.param(name, "cuda", marks=pytest.mark.kernels) for name in _ON_CUDA],
 )
 def test_float32(tiny, built, name, target):
     result = assert_passes(built(tiny(name), target), PROJECT / f"{name}.golden")

@@ -43,31 +43,48 @@ def with_own_code(folder, name, files=OWN_CODE):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama", "llama-gptq", "llama-awq", "llama-fp8", "llama-lora", "llama-eos-classifier", "t5gemma-encoder"],
+    [
+        "llama",
+        "llama-gptq",
+        "llama-awq",
+        "llama-fp8",
+        "llama-lora",
+        "llama-eos-classifier",
+        "t5gemma-encoder",
+    ],
 )
 def test_the_recorder_agrees_with_the_oracles(tmp_path, recorded, name):
     folder, expected = oracle(name)
-    prompts = write_prompts(tmp_path / "prompts.jsonl", *(expected[f"input_ids.{i}"].tolist() for i in range(3)))
+    prompts = write_prompts(
+        tmp_path / "prompts.jsonl", *(expected[f"input_ids.{i}"].tolist() for i in range(3))
+    )
     flags = ["--lora", folder / "adapter"] if name == "llama-lora" else []
-    for i, case in enumerate(read_golden(recorded(folder, "--input", prompts, "--max-tokens", 3, *flags)).cases):
+    for i, case in enumerate(
+        read_golden(recorded(folder, "--input", prompts, "--max-tokens", 3, *flags)).cases
+    ):
         if f"logits.{i}" in expected:
             assert case.continuation == expected[f"greedy.{i}"][:3].tolist()
             np.testing.assert_allclose(case.logits[0], sketch(expected[f"logits.{i}"][-1]), atol=2e-4)
         elif f"scores.{i}" in expected:
             np.testing.assert_allclose(case.scores, expected[f"scores.{i}"], atol=2e-4)
         else:
-            np.testing.assert_allclose(case.hidden, sketch(expected[f"hidden.{i}"][case.positions]), atol=2e-4)
+            np.testing.assert_allclose(
+                case.hidden, sketch(expected[f"hidden.{i}"][case.positions]), atol=2e-4
+            )
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("llama-classifier", "composed"), ("llama-scores", "transformers"), ("t5gemma", "transformers")]
+    ("name", "kind"),
+    [("llama-classifier", "composed"), ("llama-scores", "transformers"), ("t5gemma", "transformers")],
 )
 def test_default_prompts_need_no_tokenizer(tiny, built, recorded, name, kind):
     assert assert_passes(built(tiny(name)), recorded(tiny(name)))["reference"]["kind"] == kind
 
 
 def test_default_prompts_cross_blocks_and_the_window(tmp_path, recorded):
-    golden = read_golden(recorded(write_checkpoint(tmp_path, {**CONFIGS["mistral"], "sliding_window": 200})))
+    golden = read_golden(
+        recorded(write_checkpoint(tmp_path, {**CONFIGS["mistral"], "sliding_window": 200}))
+    )
     for edge in (16, 64):
         assert any(len(case.prompt) <= edge <= case.positions[-1] for case in golden.cases)
     assert {199, 200, 201} <= set(golden.cases[-1].positions)
@@ -78,13 +95,21 @@ def test_text_chats_and_token_ids_are_recorded_as_the_engine_reads_them(tmp_path
     from llmc import load
 
     folder, prompts = talking("llama"), ["Un café, please", [{"role": "user", "content": "Hi"}], [5, 6, 7]]
-    path = recorded(folder, "--input", write_prompts(tmp_path / "prompts.jsonl", *prompts), "--max-tokens", 3)
+    path = recorded(
+        folder, "--input", write_prompts(tmp_path / "prompts.jsonl", *prompts), "--max-tokens", 3
+    )
     with load(built(folder)) as engine:
-        served = [completion.token_ids for completion in engine.generate(prompts, max_tokens=3, ignore_eos=True)]
+        served = [
+            completion.token_ids for completion in engine.generate(prompts, max_tokens=3, ignore_eos=True)
+        ]
     golden = read_golden(path)
     assert [case.continuation for case in golden.cases] == served
-    assert [sample.ids for sample in golden.settings.samples[-2:]] == [case.prompt for case in golden.cases[:2]]
-    baseline = read_golden(recorded(built(folder), "--input", tmp_path / "prompts.jsonl", "--max-tokens", 3))
+    assert [sample.ids for sample in golden.settings.samples[-2:]] == [
+        case.prompt for case in golden.cases[:2]
+    ]
+    baseline = read_golden(
+        recorded(built(folder), "--input", tmp_path / "prompts.jsonl", "--max-tokens", 3)
+    )
     assert baseline.settings.samples == golden.settings.samples
 
 
@@ -122,7 +147,11 @@ def assert_refused(tmp_path, model, *flags, cause):
     [
         ({}, ["--trust-remote-code"], "has no modeling_own.py"),
         ({"modeling_own.py": "raise SystemExit"}, [], "--trust-remote-code"),
-        ({"modeling_own.py": "from transformers import Gone"}, ["--trust-remote-code"], "--reference-python"),
+        (
+            {"modeling_own.py": "from transformers import Gone"},
+            ["--trust-remote-code"],
+            "--reference-python",
+        ),
     ],
 )
 def test_a_missing_reference_says_what_is_needed(tmp_path, files, flags, cause):
@@ -143,7 +172,9 @@ def test_a_missing_reference_says_what_is_needed(tmp_path, files, flags, cause):
     ],
 )
 def test_bad_prompts_are_refused(tmp_path, tiny, name, prompts, cause):
-    assert_refused(tmp_path, tiny(name), "--input", write_prompts(tmp_path / "prompts.jsonl", *prompts), cause=cause)
+    assert_refused(
+        tmp_path, tiny(name), "--input", write_prompts(tmp_path / "prompts.jsonl", *prompts), cause=cause
+    )
 
 
 def test_bad_options_are_refused(tmp_path, tiny, built):

@@ -67,8 +67,16 @@ def _forget_tokenizer(folder):
         ),
         ("tokenizer", "decodes to", edit("tokenizer.json", decoder={"type": "Fuse"})),
         ("tokenizer", "has no tokenizer", _forget_tokenizer),
-        ("chat template", "token", edit("tokenizer_config.json", chat_template=WITH_TOOLS.replace("\n", " "))),
-        ("chat template", "with tools", edit("tokenizer_config.json", chat_template=WITH_TOOLS.partition("}}")[2])),
+        (
+            "chat template",
+            "token",
+            edit("tokenizer_config.json", chat_template=WITH_TOOLS.replace("\n", " ")),
+        ),
+        (
+            "chat template",
+            "with tools",
+            edit("tokenizer_config.json", chat_template=WITH_TOOLS.partition("}}")[2]),
+        ),
         ("chat template", "is refused", edit("tokenizer_config.json", chat_template=None)),
         ("stop", "[2, 9]", edit("generation_config.json", eos_token_id=[9, 2])),
     ],
@@ -93,7 +101,10 @@ def test_labels_must_be_the_goldens(tmp_path, tiny, built, recorded):
     assert assert_passes(built(model), recorded(model))["labels"] == {"same": 4, "total": 4}
     swapped = built(model, labels=("yes", "maybe", "no"))
     assert verdict(swapped, recorded(model))["first_bad_stage"] == "labels"
-    assert "4 of 4 labels agree" in assert_passes(swapped, recorded(model, "--labels", "yes,maybe,no"))["summary"]
+    assert (
+        "4 of 4 labels agree"
+        in assert_passes(swapped, recorded(model, "--labels", "yes,maybe,no"))["summary"]
+    )
     engine = rebuilt(model, tmp_path, edit("config.json", problem_type="multi_label_classification"))
     assert verdict(engine, recorded(model))["first_bad_stage"] == "labels"
 
@@ -123,7 +134,11 @@ def embedder(tmp_path_factory):
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for index, (path, kind) in enumerate(modules.items())
     ]
-    pooling = {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True, "word_embedding_dimension": 64}
+    pooling = {
+        "pooling_mode_mean_tokens": True,
+        "pooling_mode_max_tokens": True,
+        "word_embedding_dimension": 64,
+    }
     dense = {
         "in_features": 128,
         "out_features": 24,
@@ -134,7 +149,9 @@ def embedder(tmp_path_factory):
         (folder / path).mkdir()
         write_json(folder / path / "config.json", config)
     write_json(folder / "modules.json", listing)
-    edit("config_sentence_transformers.json", prompts={"query": "the user "}, default_prompt_name="query")(folder)
+    edit("config_sentence_transformers.json", prompts={"query": "the user "}, default_prompt_name="query")(
+        folder
+    )
     _dense(folder)
     return folder
 
@@ -149,7 +166,9 @@ def embedder(tmp_path_factory):
     ],
     ids=["weights", "activation", "prompt", "pooled prompt"],
 )
-def test_the_embedding_is_the_one_that_sentence_transformers_gives(tmp_path, embedder, built, recorded, change):
+def test_the_embedding_is_the_one_that_sentence_transformers_gives(
+    tmp_path, embedder, built, recorded, change
+):
     assert_passes(built(embedder), golden := recorded(embedder))
     assert "sentence-transformers" in read_golden(golden).versions
     assert verdict(rebuilt(embedder, tmp_path, change), golden)["first_bad_stage"] == "pooling"
@@ -158,5 +177,7 @@ def test_the_embedding_is_the_one_that_sentence_transformers_gives(tmp_path, emb
 @pytest.mark.filterwarnings("ignore:--pooling takes the place")
 def test_a_build_passes_its_options_on_to_its_check(tmp_path, embedder, tiny):
     for model, flags in [(embedder, ["--pooling", "first"]), (tiny("llama-scores"), ["--labels", "a,b,c"])]:
-        done = commands.llmc("build", model, "-o", tmp_path / "engine", "--target", "cpu", "--check", "--force", *flags)
+        done = commands.llmc(
+            "build", model, "-o", tmp_path / "engine", "--target", "cpu", "--check", "--force", *flags
+        )
         assert done.status == 0 and "Passed" in done.err, done.err

@@ -7,7 +7,9 @@ from llmc.golden.sketch import sketch, top_logprobs, top_tokens
 @pytest.mark.parametrize("width", [20, 576, 4096])
 def test_sketches_keep_distances_and_lengths(width):
     first, second = np.random.RandomState(0).randn(2, 200, width) + 3
-    ratios = np.linalg.norm((sketch(first) - sketch(second))[:, :-1], axis=1) / np.linalg.norm(first - second, axis=1)
+    ratios = np.linalg.norm((sketch(first) - sketch(second))[:, :-1], axis=1) / np.linalg.norm(
+        first - second, axis=1
+    )
     assert ratios.min() > 0.55 and ratios.max() < 1.45 and abs(ratios.mean() - 1) < 0.04
     np.testing.assert_allclose(sketch(first)[:, -1], np.linalg.norm(first, axis=1), rtol=1e-6)
 

@@ -22,7 +22,9 @@ FAINT = {
 
 def test_the_made_up_inputs_are_exact_in_16_bits():
     inputs = probe_inputs(0, MAGNITUDES, 64)
-    assert all((inputs.astype(dtype).astype(np.float32) == inputs).all() for dtype in (np.float16, BFLOAT16))
+    assert all(
+        (inputs.astype(dtype).astype(np.float32) == inputs).all() for dtype in (np.float16, BFLOAT16)
+    )
     assert np.sqrt(np.square(inputs).reshape(2, -1).mean(axis=1)) == pytest.approx(MAGNITUDES, rel=0.05)
 
 
@@ -68,6 +70,8 @@ def test_a_faint_error_is_named_in_16_bits(model, dtype):
 def test_a_faint_error_in_smollm2_is_named_in_bfloat16():
     """Every other layer is the control: a layer is judged alone."""
     name, golden = "model.layers.13.self_attn.o_proj.weight", read_golden(PROJECT / "smollm2-short.golden")
-    report = checked("smollm2", with_error(tensors_of("smollm2"), [name], "scale"), golden, "cuda", "bfloat16")
+    report = checked(
+        "smollm2", with_error(tensors_of("smollm2"), [name], "scale"), golden, "cuda", "bfloat16"
+    )
     assert report.first_bad_stage == "layer 13"
     assert [result.stage for result in report.alone if result.faults] == ["layer 13"]

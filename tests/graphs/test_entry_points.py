@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[2]
 
 def python(*arguments, **environment):
     command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -33,7 +35,9 @@ def test_an_installed_architecture_builds_engines_that_run_without_it(tmp_path):
     model = saved(checkpoint, "llama-tied", "ArceeForCausalLM", {"model_type": "arcee"})
     with pytest.raises(llmc.LlmcError, match=r"llmc\.architectures.*docs/extending\.md"):
         llmc.build(checkpoint, engine, "cpu")
-    python("llmc", "build", checkpoint, "-o", engine, "--target", "cpu", "--tp", 2, PYTHONPATH=f"{site}:{ROOT}")
+    python(
+        "llmc", "build", checkpoint, "-o", engine, "--target", "cpu", "--tp", 2, PYTHONPATH=f"{site}:{ROOT}"
+    )
     with load_in_threads(engine) as loaded:
         assert_matches(loaded, model)
 
@@ -47,11 +51,20 @@ def test_a_broken_package_is_named_and_harms_no_other(tmp_path, monkeypatch):
     )
     (info := tmp_path / "plugins-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugins\nVersion: 1.0\n")
-    points = ["absent = no_such_module:X", "other = plugins:replace", "a = plugins:GOOD", "b = plugins:FORGETFUL"]
+    points = [
+        "absent = no_such_module:X",
+        "other = plugins:replace",
+        "a = plugins:GOOD",
+        "b = plugins:FORGETFUL",
+    ]
     (info / "entry_points.txt").write_text("\n".join(["[llmc.architectures]", *points]))
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.warns(match="`absent` .* cannot be loaded"), pytest.warns(match="`other` .* is not"):
-        good = write_checkpoint(tmp_path / "good", CONFIGS["llama"] | {"architectures": ["GoodForCausalLM"]})
+        good = write_checkpoint(
+            tmp_path / "good", CONFIGS["llama"] | {"architectures": ["GoodForCausalLM"]}
+        )
         llmc.build(good, tmp_path / "engine", "cpu")
         with pytest.raises(llmc.LlmcError, match="`output` after each layer"):
-            write_checkpoint(tmp_path / "forgetful", CONFIGS["llama"] | {"architectures": ["ForgetfulModel"]})
+            write_checkpoint(
+                tmp_path / "forgetful", CONFIGS["llama"] | {"architectures": ["ForgetfulModel"]}
+            )

@@ -32,25 +32,49 @@ VARIANTS = {
     **{name: (name, None, {}) for name in NAMES},
     "bert-bare": ("bert", "BertModel", {"hidden_act": "gelu_new", "layer_norm_eps": 1e-2}),
     "bert-pretraining": ("bert", "BertForPreTraining", {"type_vocab_size": 1}),
-    "roberta-masked": ("xlm-roberta", "RobertaForMaskedLM", {"model_type": "roberta", "type_vocab_size": 2}),
+    "roberta-masked": (
+        "xlm-roberta",
+        "RobertaForMaskedLM",
+        {"model_type": "roberta", "type_vocab_size": 2},
+    ),
     "distilbert-masked": ("distilbert", "DistilBertForMaskedLM", {"activation": "relu"}),
-    "modernbert-masked": ("modernbert", "ModernBertForMaskedLM", {"local_rope_theta": 30.0, "rope_scaling": LINEAR}),
+    "modernbert-masked": (
+        "modernbert",
+        "ModernBertForMaskedLM",
+        {"local_rope_theta": 30.0, "rope_scaling": LINEAR},
+    ),
     "modernbert-biased": (
         "modernbert",
         None,
         dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
         | {"classifier_pooling": "cls", "rope_parameters": TWO_ROPES, "layer_types": LAYER_TYPES[::-1]},
     ),
-    "gemma3-scaled": ("gemma3", None, {"rope_scaling": LINEAR, "rope_theta": 300.0, "rope_local_base_freq": 40.0}),
+    "gemma3-scaled": (
+        "gemma3",
+        None,
+        {"rope_scaling": LINEAR, "rope_theta": 300.0, "rope_local_base_freq": 40.0},
+    ),
     "gemma3-two-ropes": (
         "gemma3",
         "Gemma3TextForSequenceClassification",
         {"rope_parameters": TWO_ROPES, "layer_types": LAYER_TYPES, "attn_logit_softcapping": 1.0},
     ),
-    "phi3-window": ("phi3", None, {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 5}),
+    "phi3-window": (
+        "phi3",
+        None,
+        {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 5},
+    ),
     "olmo2-biased": ("olmo2", None, {"attention_bias": True, "num_key_value_heads": 4}),
-    "granite-biased": ("granite", None, {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
-    "mixtral-window": ("mixtral", "MixtralForSequenceClassification", {"sliding_window": 5, "pad_token_id": 0}),
+    "granite-biased": (
+        "granite",
+        None,
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
+    ),
+    "mixtral-window": (
+        "mixtral",
+        "MixtralForSequenceClassification",
+        {"sliding_window": 5, "pad_token_id": 0},
+    ),
     "qwen3-moe-sparse": (
         "qwen3-moe",
         None,
@@ -58,12 +82,18 @@ VARIANTS = {
         | {"use_sliding_window": True, "sliding_window": 5, "head_dim": 8},
     ),
     "mistral-bidirectional": ("mistral", None, {"is_causal": False}),
-    "qwen3-bidirectional": ("qwen3", "Qwen3ForSequenceClassification", {"is_causal": False, "pad_token_id": 0}),
+    "qwen3-bidirectional": (
+        "qwen3",
+        "Qwen3ForSequenceClassification",
+        {"is_causal": False, "pad_token_id": 0},
+    ),
 }
 
 
 def check(folder, model, target="cpu", **options):
-    with llmc.load(llmc.build(folder, folder / "engine", target, "float32", **options), max_batch_size=64) as engine:
+    with llmc.load(
+        llmc.build(folder, folder / "engine", target, "float32", **options), max_batch_size=64
+    ) as engine:
         assert_matches(engine, model)
 
 
@@ -91,7 +121,9 @@ def test_absent_sizes_take_upstreams_defaults(name):
     values = {key: CONFIGS[name][key] for key in ("architectures", "model_type")}
     traced = trace(find_architecture(Config(values)), ShapesOnly(), np.dtype(np.float32), 2, 16)
     with torch.device("meta"):
-        model = getattr(transformers, values["architectures"][0])(transformers.AutoConfig.for_model(**values))
+        model = getattr(transformers, values["architectures"][0])(
+            transformers.AutoConfig.for_model(**values)
+        )
     assert traced.parameters == model.num_parameters()
 
 
@@ -108,7 +140,9 @@ def test_longrope_is_exact_on_either_side_of_its_trained_context(tmp_path):
     scaling = {key: value for key, value in CONFIGS["phi3"]["rope_scaling"].items() if key != "factor"}
     changes = {"original_max_position_embeddings": 40, "rope_scaling": scaling | {"type": "su"}}
     model, prompts = saved(tmp_path, "phi3", None, changes), random_prompts(40, 41)
-    for prompt, length, warning in zip(prompts, (None, 256), ("is 40 tokens", "Shorter prompts"), strict=True):
+    for prompt, length, warning in zip(
+        prompts, (None, 256), ("is 40 tokens", "Shorter prompts"), strict=True
+    ):
         with pytest.warns(match=warning):
             folder = llmc.build(tmp_path, tmp_path / f"engine-{length}", "cpu", max_seq_len=length)
         assert read_manifest(folder).max_seq_len == (length or 40)
@@ -132,19 +166,27 @@ def test_sliding_layers_beside_full_ones_have_a_block_table_of_their_own(tiny, b
 def test_a_tied_model_that_stores_only_its_head(tmp_path, tiny):
     tensors = random_tensors(CONFIGS["llama-tied"])
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
-    check(write_checkpoint(tmp_path, CONFIGS["llama-tied"], tensors), reference.reference_model(tiny("llama-tied")))
+    check(
+        write_checkpoint(tmp_path, CONFIGS["llama-tied"], tensors),
+        reference.reference_model(tiny("llama-tied")),
+    )
 
 
 def test_a_language_model_without_its_head_embeds(tmp_path, tiny):
     tensors = random_tensors(CONFIGS["llama"])
     del tensors["lm_head.weight"]
     with pytest.warns(match="no lm_head"):
-        check(write_checkpoint(tmp_path, CONFIGS["llama"], tensors), reference.reference_model(tiny("llama")).model)
+        check(
+            write_checkpoint(tmp_path, CONFIGS["llama"], tensors),
+            reference.reference_model(tiny("llama")).model,
+        )
 
 
 def test_the_first_bert_checkpoints_names(tmp_path, tiny):
     tensors = {
-        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): tensor
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        ): tensor
         for name, tensor in random_tensors(CONFIGS["bert"]).items()
     }
     tensors["bert.embeddings.position_ids"] = np.arange(256)[None]

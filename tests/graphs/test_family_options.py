@@ -50,7 +50,9 @@ def tuned(model, folder, endings="", task="SEQ_CLS"):
 @pytest.mark.parametrize("name", each_family("phi3", "mixtral", "distilbert"))
 def test_lora(tmp_path, name):
     model = tuned(saved(tmp_path / "base", name), tmp_path / "adapter")
-    with llmc.load(llmc.build(tmp_path / "base", tmp_path / "engine", "cpu", lora=tmp_path / "adapter")) as engine:
+    with llmc.load(
+        llmc.build(tmp_path / "base", tmp_path / "engine", "cpu", lora=tmp_path / "adapter")
+    ) as engine:
         assert_matches(engine, model)
 
 

@@ -21,7 +21,14 @@ ROPES = [
     {"rope_type": "dynamic", "factor": 2.0},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     {"rope_type": "yarn", "factor": 4.0},
-    {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 1.3},
+    {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "beta_fast": 8,
+        "beta_slow": 2,
+        "truncate": False,
+        "attention_factor": 1.3,
+    },
     {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 1.2},
 ]
 
@@ -79,13 +86,17 @@ def close(actual, expected):
 
 def check_against_transformers(folder, out, target="cpu"):
     model, prompts = reference.reference_model(folder), random_prompts(37, 3)
-    prompts.append(np.random.RandomState(0).standard_normal((5, model.get_input_embeddings().weight.shape[1])))
+    prompts.append(
+        np.random.RandomState(0).standard_normal((5, model.get_input_embeddings().weight.shape[1]))
+    )
     prompts[-1] = prompts[-1].astype(np.float32)
     outputs = [reference.forward(model, prompt) for prompt in prompts]
     states = [output.get("last_hidden_state", output.hidden_states[-1])[0].numpy() for output in outputs]
     with llmc.load(llmc.build(folder, out, target, "float32"), max_batch_size=64) as engine:
         close(engine.hidden(prompts[0]), states[0])
-        pooled = np.stack([state.mean(axis=0) if "T5" in type(model).__name__ else state[-1] for state in states])
+        pooled = np.stack(
+            [state.mean(axis=0) if "T5" in type(model).__name__ else state[-1] for state in states]
+        )
         close(engine.embed(prompts), pooled / np.linalg.norm(pooled, axis=1, keepdims=True))
         assert ("classify" in engine.heads) == ("Classification" in type(model).__name__)
         if "classify" in engine.heads:
@@ -100,7 +111,9 @@ def check_against_transformers(folder, out, target="cpu"):
 @pytest.mark.parametrize("seed", range(7))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_config(tmp_path, family, seed):
-    check_against_transformers(write_checkpoint(tmp_path / "model", random_config(family, seed)), tmp_path / "engine")
+    check_against_transformers(
+        write_checkpoint(tmp_path / "model", random_config(family, seed)), tmp_path / "engine"
+    )
 
 
 @pytest.mark.kernels
@@ -131,7 +144,9 @@ def renamed(tensors, *pairs):
 def assert_same_logits(tmp_path, twin, values, tensors):
     """For the families that transformers lacks: the same computation, stored their way."""
     (prompt,) = random_prompts(20)
-    with llmc.load(llmc.build(write_checkpoint(tmp_path / "model", values, tensors), tmp_path / "e", "cpu")) as engine:
+    with llmc.load(
+        llmc.build(write_checkpoint(tmp_path / "model", values, tensors), tmp_path / "e", "cpu")
+    ) as engine:
         close(engine.logits(prompt), reference.logits(reference.reference_model(twin), prompt))
 
 
@@ -143,8 +158,17 @@ def test_internlm2_with_biases(tmp_path, tiny):
         tensors[name.replace("q_proj", "wqkv")] = by_kv_head.reshape(-1, *parts[0].shape[1:])
     tensors = renamed(
         tensors,
-        *[("embed_tokens", "tok_embeddings"), ("lm_head", "output"), ("o_proj", "wo"), ("mlp", "feed_forward")],
-        *[("input_layernorm", "attention_norm"), ("post_attention_layernorm", "ffn_norm"), ("self_attn", "attention")],
+        *[
+            ("embed_tokens", "tok_embeddings"),
+            ("lm_head", "output"),
+            ("o_proj", "wo"),
+            ("mlp", "feed_forward"),
+        ],
+        *[
+            ("input_layernorm", "attention_norm"),
+            ("post_attention_layernorm", "ffn_norm"),
+            ("self_attn", "attention"),
+        ],
         *[("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")],
     )
     assert_same_logits(tmp_path, tiny("llama"), config("InternLM2ForCausalLM", "internlm2"), tensors)
@@ -159,13 +183,17 @@ def test_decilm_options(tmp_path, options):
     llama = {**CONFIGS["llama"], "intermediate_size": 256, "rope_scaling": rope | trained}
     tensors = random_tensors(llama)
     output_biases = [name for name in tensors if name.endswith("o_proj.bias") and "qkv_bias" in options]
-    folder = write_checkpoint(tmp_path / "llama", llama, tensors | {name: 0 * tensors[name] for name in output_biases})
+    folder = write_checkpoint(
+        tmp_path / "llama", llama, tensors | {name: 0 * tensors[name] for name in output_biases}
+    )
     tensors = {name: tensor for name, tensor in tensors.items() if name not in output_biases}
     for name in [name for name in tensors if ("q_proj" in name or "k_proj" in name) and "bias" in options]:
         halves = tensors[name].reshape(-1, 2, 8, *tensors[name].shape[1:])
         tensors[name] = halves.swapaxes(1, 2).reshape(tensors[name].shape).copy()
     blocks = [{"attention": {"n_heads_in_group": 2}, "ffn": {"ffn_mult": 1.3}}] * 2
-    values = config("DeciLMForCausalLM", "nemotron-nas", block_configs=blocks, rope_scaling=rope, **trained, **options)
+    values = config(
+        "DeciLMForCausalLM", "nemotron-nas", block_configs=blocks, rope_scaling=rope, **trained, **options
+    )
     assert_same_logits(tmp_path, folder, values, tensors)
 
 

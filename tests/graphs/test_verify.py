@@ -79,7 +79,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("plant", FAULTS)
 def test_a_planted_fault_is_named(plant):
-    graph = trace(find_architecture(Config(CONFIGS["gemma2"])), ShapesOnly(), np.dtype(np.float32), 32, 16).graph
+    graph = trace(
+        find_architecture(Config(CONFIGS["gemma2"])), ShapesOnly(), np.dtype(np.float32), 32, 16
+    ).graph
     verify(graph, "nothing")
     plant(graph)
     with pytest.raises(llmc.LlmcError, match=f"invalid after the planting: .*{FAULTS[plant]}"):

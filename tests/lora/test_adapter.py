@@ -29,7 +29,9 @@ def engine(tiny, built):
 @pytest.fixture
 def refused(engine, tiny, tmp_path):
     def check(folder, *words):
-        result = command("build", tiny("llama"), "-o", tmp_path / "engine", "--target", "cpu", "--lora", folder)
+        result = command(
+            "build", tiny("llama"), "-o", tmp_path / "engine", "--target", "cpu", "--lora", folder
+        )
         with pytest.raises(llmc.LlmcError) as error:
             engine.load_adapter(tmp_path.name, folder)
         assert result.status == 2 and not (tmp_path / "engine").exists()
@@ -56,7 +58,10 @@ def refused(engine, tiny, tmp_path):
         ("target_parameters", ["mlp.up_proj.weight"]),
         ("trainable_token_indices", [0]),
         ("an_option_of_a_later_peft", 1),
-        *[("init_lora_weights", start) for start in ("pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga")],
+        *[
+            ("init_lora_weights", start)
+            for start in ("pissa_niter_4", "OLoRA", "corda", "astra", "loftq", "lora_ga")
+        ],
         ("r", 5),
         ("r", "4"),
         ("r", 10**30),
@@ -106,7 +111,9 @@ def test_a_trainers_key_is_told_from_an_option(key, version, inert, refused, tin
     if not inert:
         return refused(folder, f"`{key}`")
     plain = write_adapter(tmp_path / "plain", tiny("llama"))
-    weights = [(built(tiny("llama"), lora=adapter) / "model.weights").read_bytes() for adapter in (folder, plain)]
+    weights = [
+        (built(tiny("llama"), lora=adapter) / "model.weights").read_bytes() for adapter in (folder, plain)
+    ]
     assert weights[0] == weights[1]
 
 
@@ -166,8 +173,12 @@ def test_another_base_model(changes, named, refused, tmp_path):
     ],
 )
 def test_tensor(name, tensor, named, refused, tiny, tmp_path):
-    path = write_adapter(tmp_path / "adapter", tiny("llama"), targets=["q_proj"]) / "adapter_model.safetensors"
-    save_file({key: value for key, value in (load_file(path) | {name: tensor}).items() if value is not None}, path)
+    path = (
+        write_adapter(tmp_path / "adapter", tiny("llama"), targets=["q_proj"]) / "adapter_model.safetensors"
+    )
+    save_file(
+        {key: value for key, value in (load_file(path) | {name: tensor}).items() if value is not None}, path
+    )
     refused(path.parent, named)
 
 

@@ -49,7 +49,10 @@ def matrix(format, rows, columns, group=32, bias=False, zero=False, order=False,
 def rotated_inputs(op, tokens, rotary):
     angles = rng.uniform(0, 7, (tokens, rotary // 2))
     widths = (heads * op.head_dim for heads in (op.heads, op.kv_heads, op.kv_heads))
-    return [*(noise(tokens, width) for width in widths), np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)]
+    return [
+        *(noise(tokens, width) for width in widths),
+        np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32),
+    ]
 
 
 def bidirectional(op, lengths):
@@ -65,15 +68,22 @@ def paged(op, sequences, size=16, rotary=None):
     lengths, new = [sum(sequence) for sequence in sequences], [count for _, count in sequences]
     columns = -(-max(lengths) // size)
     table = 1 + rng.permutation(len(sequences) * columns).reshape(-1, columns)
-    cache = noise(1 + table.size, 2, op.kv_heads, size, op.head_dim, dtype=np.float64 if op.k_scale == 1 else FLOAT8)
-    places = [(row, at) for row, (cached, count) in enumerate(sequences) for at in range(cached, cached + count)]
+    cache = noise(
+        1 + table.size, 2, op.kv_heads, size, op.head_dim, dtype=np.float64 if op.k_scale == 1 else FLOAT8
+    )
+    places = [
+        (row, at) for row, (cached, count) in enumerate(sequences) for at in range(cached, cached + count)
+    ]
     slots = [table[row, at // size] * size + at % size for row, at in places]
     batch = map(integers, (np.cumsum([0, *new]), lengths, table, slots))
     return op, [*rotated_inputs(op, sum(new), rotary or op.head_dim), cache, *batch]
 
 
 def fused(tokens, op, outputs, columns, residual=False, **options):
-    norm = [gains(columns) if op.norm else None, noise(columns, dtype=np.float32) if op.norm == "layer" else None]
+    norm = [
+        gains(columns) if op.norm else None,
+        noise(columns, dtype=np.float32) if op.norm == "layer" else None,
+    ]
     weights = matrix(op.format, outputs * (1 + op.gated), columns, **options)
     return op, [noise(tokens, columns) + 0.5, *weights, *norm, noise(tokens, outputs) if residual else None]
 
@@ -85,7 +95,10 @@ CASES = {
     "add": (Add(), [noise(3, 5), noise(3, 5)]),
     "pick-rows": (PickRows(), [noise(5, 8), integers([4, 0, 4])]),
     "split": (Split((8, 2, 2)), [noise(3, 12)]),
-    "rope": (Rope(1.25), [integers([0, 1, 77, 131071]), 1 / 1e4 ** np.linspace(0, 1, 12, dtype=np.float32)]),
+    "rope": (
+        Rope(1.25),
+        [integers([0, 1, 77, 131071]), 1 / 1e4 ** np.linspace(0, 1, 12, dtype=np.float32)],
+    ),
     "rms": (Norm("rms", 0.1), [noise(5, 600), gains(600)]),
     "layer-per-head": (Norm("layer", 0.1), [noise(5, 72) + 3, gains(24), gains(24)]),
     "add-rms": (AddNorm("rms", 1e-5), [noise(3, 96), noise(3, 96), gains(96)]),
@@ -96,11 +109,21 @@ CASES = {
     "embed-int8": (Embed("int8"), [TOKENS, noise(2, 96), *matrix("int8", 40, 96)[0:3:2]]),
     "linear": (Linear(), [noise(3, 40), *matrix("dense", 24, 40, bias=True)]),
     **{
-        f"linear-{format}-{tokens}": (Linear(format), [noise(tokens, 384), *matrix(format, 18, 384, **options)])
+        f"linear-{format}-{tokens}": (
+            Linear(format),
+            [noise(tokens, 384), *matrix(format, 18, 384, **options)],
+        )
         for tokens in (1, 5, 300)
-        for format, options in {"fp8": {"bias": True}, "int8": {"group": 128}, "int4": {"zero": True}}.items()
+        for format, options in {
+            "fp8": {"bias": True},
+            "int8": {"group": 128},
+            "int4": {"zero": True},
+        }.items()
     },
-    "linear-int4-order": (Linear("int4"), [noise(70, 96), *matrix("int4", 18, 96, 16, order=True, bias=True)]),
+    "linear-int4-order": (
+        Linear("int4"),
+        [noise(70, 96), *matrix("int4", 18, 96, 16, order=True, bias=True)],
+    ),
     "linear-int8-zero": (Linear("int8"), [noise(2, 96), *matrix("int8", 18, 96, zero=True)]),
     **{
         f"fused-{name}-{tokens}": fused(tokens, op, 6, columns, **options)
@@ -120,10 +143,14 @@ CASES = {
     "decode-split": paged(PagedAttention(3, 1, 80, 0.1, softcap=2.0), [(200, 1)], size=64, rotary=40),
     "decode-window": paged(PagedAttention(1, 1, 256, 0.1, window=70), [(150, 1), (3, 1)]),
     "prefill": paged(PagedAttention(3, 1, 16, 0.25), [(0, 5), (20, 1), (130, 50), (0, 1)]),
-    "prefill-window": paged(PagedAttention(1, 1, 24, 0.2, window=270, softcap=2.0), [(400, 20), (0, 3)], rotary=12),
+    "prefill-window": paged(
+        PagedAttention(1, 1, 24, 0.2, window=270, softcap=2.0), [(400, 20), (0, 3)], rotary=12
+    ),
     "prefill-narrow-window": paged(PagedAttention(2, 2, 16, 0.2, window=5), [(9, 40)], size=64),
     "decode-ragged": paged(PagedAttention(2, 1, 16, 0.25), [(3, 1), (330, 1), (0, 1), (70, 1)]),
-    "drafts": paged(PagedAttention(6, 2, 24, 0.2, softcap=2.0), [(190, 4), (0, 2), (14, 3), (9, 1)], rotary=12),
+    "drafts": paged(
+        PagedAttention(6, 2, 24, 0.2, softcap=2.0), [(190, 4), (0, 2), (14, 3), (9, 1)], rotary=12
+    ),
     "drafts-window": paged(PagedAttention(2, 1, 16, 0.25, window=66), [(150, 5), (3, 2)]),
     "drafts-narrow-window": paged(PagedAttention(1, 1, 16, 0.25, window=3), [(20, 18), (1, 2)]),
     "fp8-cache-decode": paged(PagedAttention(2, 1, 80, 0.1, k_scale=0.5, v_scale=2.0), [(130, 1), (0, 1)]),

@@ -71,7 +71,9 @@ def embed(op, tokens, embeds, table, scale=None):
 
 
 def rope(op, positions, frequencies):
-    angles = np.outer(positions, frequencies).astype(np.float32).astype(np.float64)  # as upstream rounds them
+    angles = (
+        np.outer(positions, frequencies).astype(np.float32).astype(np.float64)
+    )  # as upstream rounds them
     return [op.scale * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)]
 
 
@@ -79,9 +81,9 @@ def _rotated(x, angles, head_dim):
     if angles is None:
         return x.reshape(len(x), -1, head_dim)
     heads, half = x.reshape(len(x), -1, head_dim), angles.shape[1] // 2
-    turned = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * (angles[:, :half] + 1j * angles[:, half:])[
-        :, None
-    ]
+    turned = (heads[..., :half] + 1j * heads[..., half : 2 * half]) * (
+        angles[:, :half] + 1j * angles[:, half:]
+    )[:, None]
     return np.concatenate([turned.real, turned.imag, heads[..., 2 * half :]], axis=2)
 
 

@@ -9,7 +9,18 @@ from pathlib import Path
 import pytest
 
 ALL_KERNELS = {
-    *("_activation", "_angles", "_decode", "_embed", "_merge", "_norm", "_prefill", "_rotate", "_shrink", "_expand"),
+    *(
+        "_activation",
+        "_angles",
+        "_decode",
+        "_embed",
+        "_merge",
+        "_norm",
+        "_prefill",
+        "_rotate",
+        "_shrink",
+        "_expand",
+    ),
     *("matrix_matrix", "matrix_vector", "widen", "feed_back", "find_cutoffs", "find_candidates", "choose"),
 }
 
@@ -32,7 +43,8 @@ def test_llama_in_every_format(capability, fp8):
 
 
 @pytest.mark.parametrize(
-    ("capability", "models"), [(90, ["persimmon-8b", "t5gemma-2b"]), (86, ["gemma2-2b", "gemma2-2b-float32"])]
+    ("capability", "models"),
+    [(90, ["persimmon-8b", "t5gemma-2b"]), (86, ["gemma2-2b", "gemma2-2b-float32"])],
 )
 def test_other_head_sizes_and_dtypes(capability, models):
     assert sum(kernel["kernel"] == "_prefill" for kernel in compiled(capability, *models)) == 2
@@ -43,7 +55,11 @@ def test_other_head_sizes_and_dtypes(capability, models):
     ("capability", "models", "more"),
     [
         (86, ["llama-8b-int4"], set()),
-        (90, ["llama-8b", "llama-8b-int4", "llama-8b-int8", "llama-8b-fp8"], {"_decode", "tally_part", "end_search"}),
+        (
+            90,
+            ["llama-8b", "llama-8b-int4", "llama-8b-int8", "llama-8b-fp8"],
+            {"_decode", "tally_part", "end_search"},
+        ),
     ],
 )
 def test_candidates(capability, models, more):

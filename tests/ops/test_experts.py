@@ -49,7 +49,9 @@ def case(op, tokens, count=5, group=16, zero=False):
             scale = rng.uniform(1, 2, groups).astype(np.float32) / 600
             return (rng.standard_normal((rows, columns)) * 60).astype(FLOAT8), scale, None
         codes = 16 if op.format == "int4" else 256
-        data = rng.randint(256, size=(rows, columns // 2 if op.format == "int4" else columns), dtype=np.uint8)
+        data = rng.randint(
+            256, size=(rows, columns // 2 if op.format == "int4" else columns), dtype=np.uint8
+        )
         zeros = rng.randint(codes, size=groups, dtype=np.uint8) if zero else None
         return data, rng.standard_normal(groups) / codes / 4, zeros
 

@@ -13,7 +13,10 @@ ROOT = Path(llmc.__file__).parents[1]
 
 def imports():
     paths = (ROOT / "llmc" / "ops").rglob("*.py")
-    files = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in paths
+    }
 
     def imported(path):
         for node in ast.walk(ast.parse(path.read_text())):

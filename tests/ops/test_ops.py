@@ -35,7 +35,9 @@ def check(run, op, inputs, dtype):
             assert_close(actual[first:], expected[first:], dtype)
 
 
-@pytest.mark.parametrize("name", [name for name, (op, _) in CASES.items() if not isinstance(op, FusedLinear)])
+@pytest.mark.parametrize(
+    "name", [name for name, (op, _) in CASES.items() if not isinstance(op, FusedLinear)]
+)
 def test_lowering(name):
     check(lowered, *CASES[name], "float32")
 
@@ -79,7 +81,9 @@ def test_float32_products_avoid_cublas_while_the_process_allows_tf32(name, monke
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("name", ["fused-residual-1", "fused-residual-3", "add-rms", "bidirectional-no-rope", "drafts"])
+@pytest.mark.parametrize(
+    "name", ["fused-residual-1", "fused-residual-3", "add-rms", "bidirectional-no-rope", "drafts"]
+)
 def test_inputs_may_be_column_slices(name):
     op, inputs = CASES[name]
 
@@ -87,10 +91,14 @@ def test_inputs_may_be_column_slices(name):
         def is_activation(x):
             return x is not None and x.ndim == 2 and len(x) == len(tensors[0]) and x.dtype == torch.float16
 
-        launch(outputs, scratch, *(x.repeat(1, 2)[:, : x.shape[1]] if is_activation(x) else x for x in tensors))
+        launch(
+            outputs, scratch, *(x.repeat(1, 2)[:, : x.shape[1]] if is_activation(x) else x for x in tensors)
+        )
 
     def run(op, inputs):
-        return {name: launched(op, inputs, partial(widely, one)) for name, one in launches(op, inputs).items()}
+        return {
+            name: launched(op, inputs, partial(widely, one)) for name, one in launches(op, inputs).items()
+        }
 
     check(run, op, inputs, "float16")
 
@@ -117,7 +125,9 @@ def test_rows_rounded_to_fp8(name):
 def test_every_fp8_code_is_written_and_read_exactly():
     codes = np.delete(np.arange(256, dtype=np.uint8), [127, 255]).view(FLOAT8)
     ladder = np.sort(codes.astype(np.float32))
-    between = np.concatenate([ladder, *(ladder[:-1] + share * np.diff(ladder) for share in (0.25, 0.5, 0.75))])
+    between = np.concatenate(
+        [ladder, *(ladder[:-1] + share * np.diff(ladder) for share in (0.25, 0.5, 0.75))]
+    )
     written, _ = launched(Activation("identity", fp8=1), [between[None]])
     np.testing.assert_array_equal(written[0], between.astype(FLOAT8).astype(np.float64))
     ones = np.ones((254, 1), np.float32)

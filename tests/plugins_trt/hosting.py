@@ -27,7 +27,9 @@ def creator_of(name, version="1", namespace="llmc"):
 def from_node(node: onnx.NodeProto, integers="INT64"):
     """As the ONNX parser does: find the creator, and hand it the attributes that it lists."""
     values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-    creator = creator_of(node.op_type, values["plugin_version"].decode(), values["plugin_namespace"].decode())
+    creator = creator_of(
+        node.op_type, values["plugin_version"].decode(), values["plugin_namespace"].decode()
+    )
 
     def field(name, value):
         if isinstance(value, bytes):
@@ -35,7 +37,9 @@ def from_node(node: onnx.NodeProto, integers="INT64"):
         kind = integers if isinstance(value, int) else "FLOAT32"
         return trt.PluginField(name, np.array([value], kind.lower()), getattr(trt.PluginFieldType, kind))
 
-    fields = [field(known.name, values[known.name]) for known in creator.field_names if known.name in values]
+    fields = [
+        field(known.name, values[known.name]) for known in creator.field_names if known.name in values
+    ]
     return creator.create_plugin(node.name, trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
 
 
@@ -55,7 +59,9 @@ def dynamic(tensor, trt=trt):
 def prepared(plugin, inputs):
     """The outputs, which start as NaN but for the cache, and a function that enqueues on a stream's handle."""
     paged = plugin.plugin_name == "LlmcPagedAttention"
-    outputs = [torch.full_like(inputs[0], torch.nan) for _ in range(plugin.num_outputs - paged)] + inputs[4:5] * paged
+    outputs = [torch.full_like(inputs[0], torch.nan) for _ in range(plugin.num_outputs - paged)] + inputs[
+        4:5
+    ] * paged
     size = plugin.get_workspace_size([*map(dynamic, inputs)], [*map(dynamic, outputs)])
     workspace = torch.full((size,), 255, dtype=torch.uint8, device=inputs[0].device)
     descs = [*map(described, inputs)], [*map(described, outputs)]

@@ -39,7 +39,9 @@ def model_of(name):
     op, arrays = CASES[name]
     graph = new_graph()
     values = [
-        None if array is None else ir.val(f"input_{index}", ir.DataType.from_numpy(array.dtype), array.shape)
+        None
+        if array is None
+        else ir.val(f"input_{index}", ir.DataType.from_numpy(array.dtype), array.shape)
         for index, array in enumerate(rounded(arrays, "float32"))
     ]
     graph.inputs.extend(filter(None, values))
@@ -61,7 +63,8 @@ def tensors_of(name, dtype="float16"):
 def reloaded(plugin):
     """Through bytes, as in an engine file, with nothing of the first plugin left alive."""
     stored = [
-        (field.name, field.data.tobytes(), field.data.dtype, field.type) for field in plugin.get_fields_to_serialize()
+        (field.name, field.data.tobytes(), field.data.dtype, field.type)
+        for field in plugin.get_fields_to_serialize()
     ]
     creator = creator_of(plugin.plugin_name, plugin.plugin_version, plugin.plugin_namespace)
     fields = [trt.PluginField(name, np.frombuffer(data, dtype), kind) for name, data, dtype, kind in stored]
@@ -70,14 +73,20 @@ def reloaded(plugin):
 
 def assert_same_op(actual, op):
     values = dataclasses.asdict(op).items()
-    assert actual == {name: float(np.float32(value)) if isinstance(value, float) else value for name, value in values}
+    assert actual == {
+        name: float(np.float32(value)) if isinstance(value, float) else value for name, value in values
+    }
 
 
 def test_the_registry_holds_each_plugin_once():
     register()
     register()
     gc.collect()
-    ours = [creator.name for creator in trt.get_plugin_registry().all_creators if creator.plugin_namespace == "llmc"]
+    ours = [
+        creator.name
+        for creator in trt.get_plugin_registry().all_creators
+        if creator.plugin_namespace == "llmc"
+    ]
     assert sorted(ours) == ["LlmcAddNorm", "LlmcAttention", "LlmcNorm", "LlmcPagedAttention"]
 
 
@@ -86,8 +95,15 @@ def test_the_registry_holds_each_plugin_once():
 def test_attributes_survive_cloning_and_serialisation(name, integers):
     plugin = plugin_of(name, integers=integers)
     for capability in trt.PluginCapabilityType.__members__.values():
-        assert trt.IPluginV3.get_capability_interface(plugin, capability) is plugin  # through TensorRT's own casts
-    for twin in (plugin, plugin.clone(), reloaded(plugin.clone()), reloaded(plugin).attach_to_context(None)):
+        assert (
+            trt.IPluginV3.get_capability_interface(plugin, capability) is plugin
+        )  # through TensorRT's own casts
+    for twin in (
+        plugin,
+        plugin.clone(),
+        reloaded(plugin.clone()),
+        reloaded(plugin).attach_to_context(None),
+    ):
         assert_same_op(dataclasses.asdict(twin.op), CASES[name][0])
 
 
@@ -109,12 +125,15 @@ def test_attributes_survive_a_real_parser(name):
         trt.OnnxParser(network, logger).parse(sys.stdin.buffer.read())
     """
     model = model_of(name).SerializeToString()
-    done = subprocess.run([sys.executable, "-c", script], input=model, capture_output=True, timeout=120, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=model, capture_output=True, timeout=120, check=True
+    )
     assert_same_op(json.loads(done.stdout), CASES[name][0])
 
 
 @pytest.mark.parametrize(
-    ("name", "sources"), [("rms", [0]), ("add-layer", [0, 0]), ("bidirectional-window", [0]), ("fp8-cache", [0, 4])]
+    ("name", "sources"),
+    [("rms", [0]), ("add-layer", [0, 0]), ("bidirectional-window", [0]), ("fp8-cache", [0, 4])],
 )
 def test_shapes_and_types(name, sources):
     plugin, inputs = plugin_of(name), tensors_of(name)
@@ -218,7 +237,9 @@ def test_no_tokens_are_no_work():
     assert [len(output) for output in outputs] == [0, 0]
 
 
-@pytest.mark.parametrize(("value", "message"), [(None, "needs the attribute `kind`"), (b"RMS", "rms or layer")])
+@pytest.mark.parametrize(
+    ("value", "message"), [(None, "needs the attribute `kind`"), (b"RMS", "rms or layer")]
+)
 def test_a_bad_attribute_is_named(value, message):
     node = model_of("add-rms").graph.node[0]
     (kind,) = [attribute for attribute in node.attribute if attribute.name == "kind"]

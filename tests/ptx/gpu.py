@@ -59,7 +59,9 @@ def _synchronize(*_):
 def _span(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    scrap = size // len(tensor) if tensor.ndim == 5 else 0  # a paged cache, whose block 0 takes the writes of padding
+    scrap = (
+        size // len(tensor) if tensor.ndim == 5 else 0
+    )  # a paged cache, whose block 0 takes the writes of padding
     return Span(tensor.data_ptr(), size, scrap)
 
 
@@ -185,7 +187,9 @@ def _queue_library_call(call, out):
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function.is_view or function.overloadpacket is torch.ops.aten.set_ or args == ([0],):  # no memory moves
+        if (
+            function.is_view or function.overloadpacket is torch.ops.aten.set_ or args == ([0],)
+        ):  # no memory moves
             return function(*args, **kwargs)
         if not function._schema.is_mutable:
             raise _fault(f"{function} allocates, or waits for the GPU, during a capture")
@@ -309,9 +313,22 @@ def _install_torch(capability):
     )
     torch._scaled_mm = _scaled_mm
     _device_constructors()  # `with torch.device("meta")` must go on knowing the real ones, which this caches
-    for name in ("empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"):
+    for name in (
+        "empty",
+        "zeros",
+        "ones",
+        "full",
+        "arange",
+        "tensor",
+        "as_tensor",
+        "rand",
+        "randn",
+        "randint",
+    ):
         setattr(torch, name, _making_on_host(getattr(torch, name)))
-    torch._C._construct_storage_from_data_pointer = _borrowing_on_host(torch._C._construct_storage_from_data_pointer)
+    torch._C._construct_storage_from_data_pointer = _borrowing_on_host(
+        torch._C._construct_storage_from_data_pointer
+    )
     torch.Tensor.to = _moving_on_host(torch.Tensor.to)
     torch.Tensor.cuda = lambda tensor: tensor.to("cuda")
     torch.Tensor.cpu = lambda tensor: tensor.to("cpu")

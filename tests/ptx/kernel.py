@@ -57,8 +57,15 @@ def machine():
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            link = ["-shared", "-fPIC", "-fvisibility-inlines-hidden", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]
-            subprocess.run([*_COMPILE, *link, _SOURCES / "launch.cpp", "-o", path.with_suffix(".new")], check=True)
+            link = [
+                "-shared",
+                "-fPIC",
+                "-fvisibility-inlines-hidden",
+                "-Wl,-Bsymbolic,-soname,libcuda.so.1",
+            ]
+            subprocess.run(
+                [*_COMPILE, *link, _SOURCES / "launch.cpp", "-o", path.with_suffix(".new")], check=True
+            )
             path.with_suffix(".new").replace(path)
     library = ctypes.CDLL(str(path))
     library.new_code.restype = ctypes.c_void_p
@@ -90,8 +97,12 @@ class Kernel:
         self.name, self._types = listing.name, list(listing.parameters.values())
         self._sources = {instruction.line: instruction.source for instruction in listing.instructions}
         self._tables = {name: np.frombuffer(data, np.uint8).copy() for name, data in listing.tables.items()}
-        self._table_spans = {name: Span(table.ctypes.data, table.nbytes) for name, table in self._tables.items()}
-        addresses = {name: _address(number, span) for number, (name, span) in enumerate(self._table_spans.items())}
+        self._table_spans = {
+            name: Span(table.ctypes.data, table.nbytes) for name, table in self._tables.items()
+        }
+        addresses = {
+            name: _address(number, span) for number, (name, span) in enumerate(self._table_spans.items())
+        }
         registers = Registers(listing, addresses)
         rows, self._row_count, self._constants = registers.rows, registers.row_count, registers.constants
         self._code = machine().new_code()
@@ -131,6 +142,8 @@ class Kernel:
                 fault = machine().launch(ctypes.byref(launch), ctypes.byref(line))
             if fault:
                 what = re.sub(r"#(\d+)", lambda number: f"`{names[int(number[1])]}`", fault.decode())
-                raise KernelFault(f"{self.name}: {what}, at {self._sources[line.value]} (PTX line {line.value})")
+                raise KernelFault(
+                    f"{self.name}: {what}, at {self._sources[line.value]} (PTX line {line.value})"
+                )
 
         return run

@@ -82,4 +82,6 @@ def _add(listing, statement, line, source):
         name = name.replace("mov", "pack" if len(groups[0]) == 1 else "unpack")
     operands = [operand for group in groups for operand in group]
     target = operands.pop() if name == "bra" else None
-    listing.instructions.append(Instruction(name, operands, offsets, guard, bool(negated), target, line, source))
+    listing.instructions.append(
+        Instruction(name, operands, offsets, guard, bool(negated), target, line, source)
+    )

@@ -13,7 +13,9 @@ gpu.install(int(os.environ.get("PTX_CAPABILITY", 90)))
 def _quick_loads():
     """Timing means nothing here, and the self-check has tests of its own. Both would slow every load."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("llmc.backends.cuda.tuning.Tuner.fastest", lambda self, key, names, *_, **__: next(iter(names)))
+        patch.setattr(
+            "llmc.backends.cuda.tuning.Tuner.fastest", lambda self, key, names, *_, **__: next(iter(names))
+        )
         patch.setattr("llmc.backends.self_check.kernels.recall", lambda area, name: b"passed")
         yield
 

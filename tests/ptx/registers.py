@@ -3,7 +3,12 @@
 import re
 from collections import defaultdict
 
-_SPECIAL = ["%tid.x", "%laneid", "%warpid", *(f"%{name}.{axis}" for name in ("ctaid", "nctaid") for axis in "xyz")]
+_SPECIAL = [
+    "%tid.x",
+    "%laneid",
+    "%warpid",
+    *(f"%{name}.{axis}" for name in ("ctaid", "nctaid") for axis in "xyz"),
+]
 _NUMBER = re.compile(r"0[fd]([0-9a-f]+)|(-?\d\w*?)u?", re.IGNORECASE)
 _REGISTER = re.compile(r"%[a-zA-Z]{1,3}\d*|[a-zA-Z_]\w{0,7}")  # not %clock, %smid or a symbol
 
@@ -61,7 +66,9 @@ def _names(instruction):
 
 
 def _last_uses_within_a_block(listing):
-    starts = {listing.labels[instruction.target] for instruction in listing.instructions if instruction.target}
+    starts = {
+        listing.labels[instruction.target] for instruction in listing.instructions if instruction.target
+    }
     block, blocks, last_uses = 0, defaultdict(set), {}
     for index, instruction in enumerate(listing.instructions):
         block += index in starts

@@ -121,7 +121,9 @@ def test_penalties(llama, tiny):
 
 def test_embeddings(llama, tiny):
     prompts = random_prompts(1, 9, 40)
-    hidden = np.stack([reference.forward(model_of(tiny("llama")), p).hidden_states[-1][0, -1] for p in prompts])
+    hidden = np.stack(
+        [reference.forward(model_of(tiny("llama")), p).hidden_states[-1][0, -1] for p in prompts]
+    )
     expected = hidden / np.linalg.norm(hidden, axis=1, keepdims=True)
     assert np.linalg.norm(llama.embed(prompts) - expected, axis=1).max() < 0.05
 
@@ -153,7 +155,9 @@ def test_quantised_weights(tiny, built, quantize, kv_dtype, picks):
 def test_drafts_are_verified(tiny, built, picks):
     """The prompt holds every token, so whatever comes next has a draft. Random weights soon repeat themselves."""
     prompts = [list(range(3, 127)), random_prompts(6)[0] * 3]
-    with serving(built(tiny("llama"), "cuda", "bfloat16"), picks, max_batch_size=2, draft="ngram") as engine:
+    with serving(
+        built(tiny("llama"), "cuda", "bfloat16"), picks, max_batch_size=2, draft="ngram"
+    ) as engine:
         completions = assert_follows(engine, tiny("llama"), prompts, 40)
         stats = engine.stats()
     assert stats["drafted_tokens"] > stats["accepted_tokens"] > 0
@@ -164,13 +168,17 @@ def test_drafts_are_verified(tiny, built, picks):
 def test_token_masks(talking, built):
     with serving(built(talking("llama"), "cuda", "bfloat16"), max_batch_size=2) as engine:
         for settings in ({}, {"temperature": 1.0, "top_k": 5, "seed": 0}):
-            completions = engine.generate(["a", "Hello there"], regex=r"[0-9]{3}-[ab]{2}", max_tokens=12, **settings)
+            completions = engine.generate(
+                ["a", "Hello there"], regex=r"[0-9]{3}-[ab]{2}", max_tokens=12, **settings
+            )
             assert all(re.fullmatch(r"[0-9]{3}-[ab]{2}", completion.text) for completion in completions)
 
 
 def test_sliding_windows(tiny, built):
     """Far enough that the sliding layers give blocks back."""
-    with serving(built(tiny("gemma2"), "cuda", "bfloat16"), max_batch_tokens=32, max_batch_size=2) as engine:
+    with serving(
+        built(tiny("gemma2"), "cuda", "bfloat16"), max_batch_tokens=32, max_batch_size=2
+    ) as engine:
         assert_follows(engine, tiny("gemma2"), random_prompts(70, 9), 20)
 
 
@@ -183,6 +191,8 @@ def test_experts(built, tmp_path):
 
 def test_smollm2_passes_its_golden(smollm2, built):
     replays = len(gpu.replays)
-    result = assert_passes(built(smollm2, "cuda", "bfloat16"), PROJECT / "smollm2.golden", "--max-batch-tokens", 64)
+    result = assert_passes(
+        built(smollm2, "cuda", "bfloat16"), PROJECT / "smollm2.golden", "--max-batch-tokens", 64
+    )
     assert result["roundings"] == ["float32", "bfloat16"]
     assert len(gpu.replays) > replays or not gpu.loaded

@@ -42,7 +42,9 @@ def test_one_element_past_the_end(use, argument, planted):
     """That element belongs to the other argument, as in an arena."""
     first, second = numbers(200).split(100)
     x, out = (first, second) if use == "read" else (second, first)
-    with fails_if(planted, rf"{use} out of bounds: byte 400 of 400 in `{argument}`, at .*test_faults.py:\d+"):
+    with fails_if(
+        planted, rf"{use} out of bounds: byte 400 of 400 in `{argument}`, at .*test_faults.py:\d+"
+    ):
         _copy[(1,)](out, x, 100 + (planted and use == "read"), 100 + (planted and use == "write"))
         assert out.equal(x)
 
@@ -91,7 +93,10 @@ def product_without(instruction):
     if instruction:
         ptx, count = re.subn(rf"{instruction}\s+\d+;", "", ptx)
         assert count
-    spans = {name: Span(tensor.data_ptr(), tensor.nbytes) for name, tensor in {"out": out, "a": a, "b": b}.items()}
+    spans = {
+        name: Span(tensor.data_ptr(), tensor.nbytes)
+        for name, tensor in {"out": out, "a": a, "b": b}.items()
+    }
     Kernel(ptx).bind((1, 1, 1), spans, compiled.metadata.num_warps, compiled.metadata.shared)()
     return out, a.float() @ b.float()
 

@@ -73,7 +73,9 @@ def sums(group, thread, i):
 
 def fragments(matrix, layout):
     """Each lane's elements, as words."""
-    lanes = [[matrix[layout(lane >> 2, lane % 4, i)] for i in range(matrix.size // 32)] for lane in range(32)]
+    lanes = [
+        [matrix[layout(lane >> 2, lane % 4, i)] for i in range(matrix.size // 32)] for lane in range(32)
+    ]
     return np.array(lanes, matrix.dtype).view(np.uint32)
 
 
@@ -109,7 +111,12 @@ CANONICAL = {
     ("K", 64): "((8,m),(T,2k)):((4T,SBO),(1,T))",
     ("K", 128): "((8,m),(T,2k)):((8T,SBO),(1,T))",
 }
-SWIZZLES = {0: (0, 0), 32: (1, 3), 64: (2, 2), 128: (3, 1)}  # B of Swizzle<B, 4, 3>, and the descriptor's code
+SWIZZLES = {
+    0: (0, 0),
+    32: (1, 3),
+    64: (2, 2),
+    128: (3, 1),
+}  # B of Swizzle<B, 4, 3>, and the descriptor's code
 
 
 def lay_out(shared, start, matrix, major, swizzle):
@@ -136,14 +143,25 @@ def lay_out(shared, start, matrix, major, swizzle):
 
 @pytest.mark.parametrize("a_in", ["registers", "shared"])
 @pytest.mark.parametrize(
-    ("kind", "major", "swizzle"), [*(("bf16", *layout) for layout in CANONICAL), ("f16", "K", 64), ("e4m3", "K", 128)]
+    ("kind", "major", "swizzle"),
+    [*(("bf16", *layout) for layout in CANONICAL), ("f16", "K", 64), ("e4m3", "K", 128)],
 )
 def test_wgmma(kind, major, swizzle, a_in):
     depth, a_layout = (32, a_8) if kind == "e4m3" else (16, a_16)
     a, b = small_integers(TYPES[kind], 64, depth), small_integers(TYPES[kind], 128, depth)
     c, shared = small_integers(np.float32, 64, 128), np.zeros(2 * SHARED_BYTES, np.uint8)
-    a_descriptor, b_descriptor = lay_out(shared, 0, a, major, swizzle), lay_out(shared, SHARED_BYTES, b, major, swizzle)
-    operands = [vector("o", 0, 64), vector("i", 64, 68) if a_in == "registers" else "%rd4", "%rd5", "1", "1", "1"]
+    a_descriptor, b_descriptor = (
+        lay_out(shared, 0, a, major, swizzle),
+        lay_out(shared, SHARED_BYTES, b, major, swizzle),
+    )
+    operands = [
+        vector("o", 0, 64),
+        vector("i", 64, 68) if a_in == "registers" else "%rd4",
+        "%rd5",
+        "1",
+        "1",
+        "1",
+    ]
     if kind != "e4m3":
         operands += [str(int(major == "MN"))] * (1 if a_in == "registers" else 2)
     body = "".join(f"mov.b32 %o{n}, %i{n};" for n in range(64))
@@ -160,12 +178,19 @@ def test_ldmatrix_and_stmatrix(count, trans):
     """Lanes 8n to 8n + 7 give the rows of matrix n, and each four lanes hold one row: with .trans, one column."""
     rows, order = np.arange(256, dtype=np.uint16).reshape(32, 8), rng.permutation(32)
     matrices = rows[order].reshape(4, 8, 8)[:count]
-    held = np.hstack([fragments(m.T if trans else m, lambda group, t, i: (group, 2 * t + i)) for m in matrices])
-    addresses, suffix = 16 * order.astype(np.uint32)[:, None], f"sync.aligned.m8n8.x{count}{trans}.shared.b16"
+    held = np.hstack(
+        [fragments(m.T if trans else m, lambda group, t, i: (group, 2 * t + i)) for m in matrices]
+    )
+    addresses, suffix = (
+        16 * order.astype(np.uint32)[:, None],
+        f"sync.aligned.m8n8.x{count}{trans}.shared.b16",
+    )
     loaded = execute(f"ldmatrix.{suffix} {vector('o', 0, count)}, [%i0];", addresses, count, rows)
     np.testing.assert_array_equal(loaded, held)
     stored = np.zeros_like(rows)
-    execute(f"stmatrix.{suffix} [%i0], {vector('i', 1, 1 + count)};", np.hstack([addresses, held]), 0, stored)
+    execute(
+        f"stmatrix.{suffix} [%i0], {vector('i', 1, 1 + count)};", np.hstack([addresses, held]), 0, stored
+    )
     np.testing.assert_array_equal(stored[order[: 8 * count]], matrices.reshape(-1, 8))
 
 

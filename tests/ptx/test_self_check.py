@@ -50,7 +50,9 @@ def test_quantised_kernels_pass(tiny, built, quantize, kv_dtype):
 
 def test_an_engine_does_not_load_on_wrong_kernels(tiny, built, monkeypatch, tmp_path):
     break_a_candidate(monkeypatch)
-    with pytest.raises(llmc.LlmcError, match=r"will not serve: in bfloat16, a prefill is off by.*--target cpu"):
+    with pytest.raises(
+        llmc.LlmcError, match=r"will not serve: in bfloat16, a prefill is off by.*--target cpu"
+    ):
         llmc.load(built(tiny("llama"), "cuda", "bfloat16"), max_batch_tokens=16, max_batch_size=1)
     assert not list(tmp_path.glob("cache/self-check/*"))
 
@@ -58,5 +60,8 @@ def test_an_engine_does_not_load_on_wrong_kernels(tiny, built, monkeypatch, tmp_
 def test_doctor(tiny, built):
     done = commands.llmc("doctor", built(tiny("llama"), "cuda", "bfloat16"), "--json")
     report = json.loads(done.out)
-    assert [(c["name"], c["status"]) for c in report["checks"]] == [("cuda", "passed"), ("engine", "passed")], report
+    assert [(c["name"], c["status"]) for c in report["checks"]] == [
+        ("cuda", "passed"),
+        ("engine", "passed"),
+    ], report
     assert report["devices"][1]["device"] == "cuda:0"

@@ -24,8 +24,12 @@ def adapters(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(tiny, adapters):
-    folders = {name: write_merged(folder / "merged", tiny("llama"), folder) for name, folder in adapters.items()}
-    return {name: reference.reference_model(folder) for name, folder in {None: tiny("llama"), **folders}.items()}
+    folders = {
+        name: write_merged(folder / "merged", tiny("llama"), folder) for name, folder in adapters.items()
+    }
+    return {
+        name: reference.reference_model(folder) for name, folder in {None: tiny("llama"), **folders}.items()
+    }
 
 
 @pytest.fixture
@@ -42,7 +46,9 @@ def check_mixed_batch(engine, adapters, models, prompts, count):
     for completion, prompt, name in zip(completions, prompts, names, strict=True):
         assert completion.token_ids == reference.greedy(models[name], prompt, count)
         logits = reference.forward(models[name], prompt + completion.token_ids[:-1]).logits[0, -count:]
-        chosen = [step[token] for step, token in zip(completion.logprobs, completion.token_ids, strict=True)]
+        chosen = [
+            step[token] for step, token in zip(completion.logprobs, completion.token_ids, strict=True)
+        ]
         np.testing.assert_allclose(chosen, logits.log_softmax(1).amax(1), rtol=0, atol=TOLERANCE)
 
 

@@ -47,7 +47,12 @@ def write_head(folder, token_ids, with_table=False, **changes):
     shapes |= {"fc": (width, 3 * width), "lm_head": (len(token_ids), width)}
     shapes |= {"embed_tokens": (config["vocab_size"], width)} if with_table else {}
     tensors = {name: 2 * random.randn(*shape) / shape[1] ** 0.5 for name, shape in shapes.items()}
-    for name in ("norm", "midlayer.hidden_norm", "midlayer.input_layernorm", "midlayer.post_attention_layernorm"):
+    for name in (
+        "norm",
+        "midlayer.hidden_norm",
+        "midlayer.input_layernorm",
+        "midlayer.post_attention_layernorm",
+    ):
         tensors[name] = random.uniform(0.5, 1.5, width)
     stored = {f"{name}.weight": tensor.astype(np.float32) for name, tensor in tensors.items()}
     write_checkpoint(folder, config, stored | {"d2t": np.array(token_ids) - np.arange(len(token_ids))})
@@ -64,7 +69,9 @@ def last_state(weights, embeddings, features):
         return torch.cat([turned.real, turned.imag], dim=-1)
 
     both = torch.cat([norm(embeddings, "input_layernorm"), norm(features, "hidden_norm")], dim=1)
-    q, k, v = ((both @ weights[f"self_attn.{n}_proj"].T).unflatten(1, (HEADS, -1)).transpose(0, 1) for n in "qkv")
+    q, k, v = (
+        (both @ weights[f"self_attn.{n}_proj"].T).unflatten(1, (HEADS, -1)).transpose(0, 1) for n in "qkv"
+    )
     mixed = functional.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
     x = features[-1] + weights["self_attn.o_proj"] @ mixed[:, -1].flatten()
     fed = norm(x, "post_attention_layernorm")
@@ -76,7 +83,10 @@ def last_state(weights, embeddings, features):
 def expected_guesses(weights, model, token_ids, tokens, count):
     states = reference.forward(model, tokens[:-1]).hidden_states
     features = torch.cat([states[tap][0] for tap in TAPS], dim=1).double() @ weights["fc"].T
-    table, chain = weights.get("embed_tokens", model.model.embed_tokens.weight.detach().double()), tokens[1:]
+    table, chain = (
+        weights.get("embed_tokens", model.model.embed_tokens.weight.detach().double()),
+        tokens[1:],
+    )
     for _ in range(count):
         state, logits = last_state(weights, table[chain], features)
         features, chain = torch.cat([features, state[None]]), [*chain, token_ids[logits.argmax()]]
@@ -85,9 +95,16 @@ def expected_guesses(weights, model, token_ids, tokens, count):
 
 @pytest.mark.parametrize(
     ("with_table", "on"),
-    [(True, "cpu"), (False, "cpu"), (False, "ort-cpu"), pytest.param(False, "cuda", marks=pytest.mark.kernels)],
+    [
+        (True, "cpu"),
+        (False, "cpu"),
+        (False, "ort-cpu"),
+        pytest.param(False, "cuda", marks=pytest.mark.kernels),
+    ],
 )
-def test_guesses_follow_the_heads_formula_and_change_no_token(target, built, tmp_path, monkeypatch, with_table, on):
+def test_guesses_follow_the_heads_formula_and_change_no_token(
+    target, built, tmp_path, monkeypatch, with_table, on
+):
     folder, model, answers = target
     new = 5 if on == "cuda" else NEW
     token_ids = sorted(token for token, _ in Counter(answers[0] + answers[1]).most_common(3))

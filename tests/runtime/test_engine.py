@@ -62,7 +62,9 @@ def test_a_seeded_request_does_not_depend_on_its_batch_mates(talking, built, tar
     with llmc.load(built(talking("llama"), target)) as engine:
         alone = ids(engine.generate(PROMPTS[0], seed=7, **settings))
     with llmc.load(built(talking("llama"), target), max_batch_tokens=16) as engine:
-        mate, same, other = ids(engine.generate([PROMPTS[2], PROMPTS[0], PROMPTS[0]], seed=[7, 7, 8], **settings))
+        mate, same, other = ids(
+            engine.generate([PROMPTS[2], PROMPTS[0], PROMPTS[0]], seed=[7, 7, 8], **settings)
+        )
     assert [same] == alone and same not in (mate, other)
 
 
@@ -73,7 +75,9 @@ def test_logprobs_and_penalties(talking, built, model, target):
         settings = {"repetition_penalty": 0.4, "presence_penalty": 0.7, "frequency_penalty": 0.9}
         (completion,) = engine.generate(prompt, max_tokens=count, ignore_eos=True, logprobs=3, **settings)
     rows = reference.logits(model, prompt + completion.token_ids)[len(prompt) - 1 : -1]
-    for step, (logits, token, logprobs) in enumerate(zip(rows, completion.token_ids, completion.logprobs, strict=True)):
+    for step, (logits, token, logprobs) in enumerate(
+        zip(rows, completion.token_ids, completion.logprobs, strict=True)
+    ):
         before = completion.token_ids[:step]
         repeat = transformers.RepetitionPenaltyLogitsProcessor(0.4)
         edited = repeat(torch.tensor([prompt + before]), torch.tensor(logits[None]))[0].numpy()
@@ -87,18 +91,30 @@ def test_logprobs_and_penalties(talking, built, model, target):
 def test_a_repeated_prefix_is_reused_and_embeddings_are_told_apart(talking, built, model):
     first, second = np.random.RandomState(0).standard_normal((2, 40, 64)).astype(np.float32)
     with llmc.load(built(talking("llama"))) as engine:
-        for prompt, hits in [(PROMPTS[1], 0), ([*PROMPTS[1][:35], 9], 32), (first, 32), (second, 32), (first, 64)]:
+        for prompt, hits in [
+            (PROMPTS[1], 0),
+            ([*PROMPTS[1][:35], 9], 32),
+            (first, 32),
+            (second, 32),
+            (first, 64),
+        ]:
             (completion,) = engine.generate([prompt], max_tokens=1, logprobs=0)
             exact = torch.tensor(reference.logits(model, prompt)[-1]).log_softmax(0)
-            assert completion.logprobs == [pytest.approx({int(exact.argmax()): float(exact.max())}, abs=TOLERANCE)]
+            assert completion.logprobs == [
+                pytest.approx({int(exact.argmax()): float(exact.max())}, abs=TOLERANCE)
+            ]
             assert engine.stats()["prefix_hit_tokens"] == hits
-        np.testing.assert_allclose(engine.logits(PROMPTS[1]), reference.logits(model, PROMPTS[1]), atol=TOLERANCE)
+        np.testing.assert_allclose(
+            engine.logits(PROMPTS[1]), reference.logits(model, PROMPTS[1]), atol=TOLERANCE
+        )
 
 
 def test_n_samples_differ_and_share_the_prompt(talking, built):
     with llmc.load(built(talking("llama")), prefix_caching=False) as engine:
         samples = engine.generate(PROMPTS[1], n=4, temperature=2, seed=1, max_tokens=6, ignore_eos=True)
-        assert [sample.index for sample in samples] == [0, 1, 2, 3] and len(set(map(tuple, ids(samples)))) == 4
+        assert [sample.index for sample in samples] == [0, 1, 2, 3] and len(
+            set(map(tuple, ids(samples)))
+        ) == 4
         assert engine.stats()["prefix_hit_tokens"] == 3 * 32
 
 
@@ -127,7 +143,10 @@ def test_stop_strings_and_tokens(engine, model):
 
 
 def test_text_and_chat_are_encoded_as_transformers_does(engine, talking, model):
-    tokenizer, chat = transformers.AutoTokenizer.from_pretrained(talking("llama")), [{"role": "user", "content": "hi"}]
+    tokenizer, chat = (
+        transformers.AutoTokenizer.from_pretrained(talking("llama")),
+        [{"role": "user", "content": "hi"}],
+    )
     prompts = [
         tokenizer("the fox").input_ids,
         tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids,
@@ -155,7 +174,10 @@ def test_threads_and_tasks_share_the_engine(engine, model):
     settings = {"max_tokens": 6, "ignore_eos": True}
     expected = [reference.greedy(model, prompt, 6) for prompt in PROMPTS]
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(lambda prompt: ids(engine.generate(prompt, **settings))[0], PROMPTS * 4)) == expected * 4
+        assert (
+            list(pool.map(lambda prompt: ids(engine.generate(prompt, **settings))[0], PROMPTS * 4))
+            == expected * 4
+        )
 
     async def streamed(prompt):
         return [token async for delta in engine.astream(prompt, **settings) for token in delta.token_ids]
@@ -244,7 +266,9 @@ def test_a_full_queue_refuses_at_once(tiny, built):
 def test_truncation_keeps_special_tokens_as_transformers_does(tmp_path, talking, model, side):
     folder, text = shutil.copytree(talking("llama"), tmp_path / "model"), "the quick brown fox jumps " * 4
     framing = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    framing.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 1), ("</s>", 2)])
+    framing.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A </s>", None, [("<s>", 1), ("</s>", 2)]
+    )
     framing.save(str(folder / "tokenizer.json"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, truncation_side=side)
     tokens = tokenizer(text, truncation=True, max_length=12 if side == "left" else 16).input_ids
@@ -261,7 +285,9 @@ def test_truncation_keeps_special_tokens_as_transformers_does(tmp_path, talking,
 def test_arrays_of_strings_seeds_and_a_batch_of_one(talking, built):
     with llmc.load(built(talking("llama")), device=torch.device("cpu"), prefix_caching=False) as engine:
         for dtype in (str, object):
-            np.testing.assert_array_equal(engine.embed(np.array(["a", "b"], dtype)), engine.embed(["a", "b"]))
+            np.testing.assert_array_equal(
+                engine.embed(np.array(["a", "b"], dtype)), engine.embed(["a", "b"])
+            )
         np.testing.assert_array_equal(engine.logits(torch.tensor([[1, 2, 3]])), engine.logits([1, 2, 3]))
         sample = partial(engine.generate, ["a", "b"], temperature=1, max_tokens=3)
         assert sample(seed=np.array([1, 2])) == sample(seed=[1, 2])

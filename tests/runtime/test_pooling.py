@@ -16,7 +16,9 @@ MODES = {
 }
 
 
-@given(st.lists(st.sampled_from(list(MODES)), min_size=1, max_size=3), st.integers(0, 11), st.integers(1, 12))
+@given(
+    st.lists(st.sampled_from(list(MODES)), min_size=1, max_size=3), st.integers(0, 11), st.integers(1, 12)
+)
 def test_rows_in_chunks_pool_as_in_sentence_transformers(modes, unpooled, chunk):
     rows = np.random.RandomState(0).randn(12, 5)
     pooling = Pooling(modes, range(unpooled, 12))

@@ -52,7 +52,8 @@ class Backend:
         if batch.feedback is not None:
             assert limits.feeds_back
             tokens = [
-                token if row < 0 else self.sampled[row] for token, row in zip(tokens, batch.feedback, strict=True)
+                token if row < 0 else self.sampled[row]
+                for token, row in zip(tokens, batch.feedback, strict=True)
             ]
         owners = np.repeat(np.arange(len(batch.context_lens)), np.diff(batch.query_starts))
         prefixes = [self._attend(batch, row, owner, tokens[row]) for row, owner in enumerate(owners)]
@@ -88,7 +89,9 @@ class Request(Job):
     takes_drafts, settings = True, SamplingParams().settings_row(0, 2)
 
     def __init__(self, prompt, new_tokens, sharing="base", needs_last_token=False, scores=False):
-        super().__init__(Prompt(prompt), new_tokens, LoadedAdapter("a", 0, b"a") if sharing == "adapter" else None)
+        super().__init__(
+            Prompt(prompt), new_tokens, LoadedAdapter("a", 0, b"a") if sharing == "adapter" else None
+        )
         self.salt = None if sharing == "none" else self.salt
         self.needs_last_token = self._always_needs = needs_last_token
         self.scored, self.error = [], None
@@ -113,8 +116,13 @@ class Guesses(Proposer):
         self._wrong, self._random = wrong, np.random.RandomState(0)
 
     def propose(self, counts):
-        right = {job: continued(job.adapter_slot, job.tokens, n)[len(job.tokens) :] for job, n in counts.items()}
-        return {job: tuple(t ^ int(self._random.rand() < self._wrong) for t in run) for job, run in right.items()}
+        right = {
+            job: continued(job.adapter_slot, job.tokens, n)[len(job.tokens) :] for job, n in counts.items()
+        }
+        return {
+            job: tuple(t ^ int(self._random.rand() < self._wrong) for t in run)
+            for job, run in right.items()
+        }
 
 
 class NothingFound(Proposer):
@@ -149,20 +157,28 @@ def plain(blocks, tokens=64, window=0):
     return Limits((CacheGroup(blocks, window),), tokens, 8, 64)
 
 
-prompts = st.builds(lambda same, rest: [0] * same + rest, st.integers(1, 10), st.lists(st.integers(0, 1), max_size=6))
+prompts = st.builds(
+    lambda same, rest: [0] * same + rest, st.integers(1, 10), st.lists(st.integers(0, 1), max_size=6)
+)
 sharings = st.sampled_from(["base", "base", "adapter", "none"])
-arrivals = st.tuples(prompts, st.integers(0, 12), sharings, st.booleans(), st.sampled_from([False, False, True]))
+arrivals = st.tuples(
+    prompts, st.integers(0, 12), sharings, st.booleans(), st.sampled_from([False, False, True])
+)
 full = st.builds(CacheGroup, st.integers(8, 14), st.just(0))
 sliding = st.builds(CacheGroup, st.integers(4, 12), st.integers(2, 9))
 limits = st.builds(
-    lambda groups, tokens, sequences, spare, depth: Limits(groups, tokens, sequences, sequences + spare, *depth),
+    lambda groups, tokens, sequences, spare, depth: Limits(
+        groups, tokens, sequences, sequences + spare, *depth
+    ),
     st.tuples(full) | st.tuples(sliding) | st.tuples(full, sliding),
     st.integers(1, 24),
     st.integers(1, 6),
     st.integers(0, 12),
     st.sampled_from([(1, False), (2, True), (3, False)]),
 )
-scripts = st.lists(st.tuples(arrivals, st.integers(0, 6), st.none() | st.integers(0, 20)), min_size=1, max_size=12)
+scripts = st.lists(
+    st.tuples(arrivals, st.integers(0, 6), st.none() | st.integers(0, 20)), min_size=1, max_size=12
+)
 
 
 @settings(max_examples=500)
@@ -184,7 +200,11 @@ def test_every_request_ends_rightly_and_no_block_leaks(limits, wrong, script):
         if request not in cancelled:
             assert len(request.tokens) == request.max_length
             assert request.scored == (prompt[1:] if request.scores_prompt else [])
-    assert not machine.scheduler.running and not machine.scheduler.waiting and not machine.scheduler.cache.used_tokens
+    assert (
+        not machine.scheduler.running
+        and not machine.scheduler.waiting
+        and not machine.scheduler.cache.used_tokens
+    )
 
 
 def test_a_full_pool_preempts_the_newest():

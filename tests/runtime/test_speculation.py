@@ -39,7 +39,9 @@ class Scripted(Proposer):
             random = np.random.RandomState(len(job.tokens))
             known = next((answer for answer in self.answers if answer[: len(job.tokens)] == job.tokens), [])
             right = (known[len(job.tokens) :] + [3] * count)[:count]
-            guesses[job] = tuple(int(random.randint(50)) if random.rand() < self.wrong else t for t in right)
+            guesses[job] = tuple(
+                int(random.randint(50)) if random.rand() < self.wrong else t for t in right
+            )
         return guesses
 
 
@@ -68,21 +70,40 @@ FEATURES = {
 
 
 @settings(max_examples=30)
-@given(st.sets(st.sampled_from(sorted(FEATURES))), st.sampled_from([0.0, 0.3, 1.0]), st.integers(0, 99), st.booleans())
+@given(
+    st.sets(st.sampled_from(sorted(FEATURES))),
+    st.sampled_from([0.0, 0.3, 1.0]),
+    st.integers(0, 99),
+    st.booleans(),
+)
 def test_no_draft_changes_an_answer(pair, features, wrong, seed, stops):
     plain, drafted, proposer = pair
     features -= {"minimum"} if "grammar" in features else set()
-    params = {"max_tokens": 16, "seed": seed} | {k: v for name in sorted(features) for k, v in FEATURES[name].items()}
+    params = {"max_tokens": 16, "seed": seed} | {
+        k: v for name in sorted(features) for k, v in FEATURES[name].items()
+    }
     free = plain.generate(PROMPTS, **params)
     count = params.get("n", 1)
     proposer.answers = [PROMPTS[index // count] + answer.token_ids for index, answer in enumerate(free)]
     proposer.wrong = wrong
     if stops and "grammar" not in features:  # inside what a right draft has accepted
-        params |= {"stop": free[0].text[6:9] or None, "stop_token_ids": free[-1].token_ids[5:6], "min_tokens": 2}
-    for ours, theirs in zip(drafted.generate(PROMPTS, **params), plain.generate(PROMPTS, **params), strict=True):
-        assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
+        params |= {
+            "stop": free[0].text[6:9] or None,
+            "stop_token_ids": free[-1].token_ids[5:6],
+            "min_tokens": 2,
+        }
+    for ours, theirs in zip(
+        drafted.generate(PROMPTS, **params), plain.generate(PROMPTS, **params), strict=True
+    ):
+        assert (ours.token_ids, ours.text, ours.finish_reason) == (
+            theirs.token_ids,
+            theirs.text,
+            theirs.finish_reason,
+        )
         for name in ("logprobs", "prompt_logprobs"):
-            expected = [entry and pytest.approx(entry, abs=TOLERANCE) for entry in getattr(theirs, name) or ()]
+            expected = [
+                entry and pytest.approx(entry, abs=TOLERANCE) for entry in getattr(theirs, name) or ()
+            ]
             assert (getattr(ours, name) or []) == expected
         assert "grammar" not in features or re.fullmatch("[a-m ]*", ours.text)
     assert drafted.stats()["cache_tokens_used"] == 0
@@ -103,7 +124,9 @@ def test_an_engine_that_drafts_for_itself_is_always_right_also_when_it_samples(t
     with llmc.load(folder) as engine:
         sampled = engine.generate(PROMPTS, **sampling)
     with llmc.load(folder, draft=folder, max_batch_tokens=32) as engine:
-        assert ids(engine.generate(PROMPTS, **GREEDY)) == [reference.greedy(model, prompt, 24) for prompt in PROMPTS]
+        assert ids(engine.generate(PROMPTS, **GREEDY)) == [
+            reference.greedy(model, prompt, 24) for prompt in PROMPTS
+        ]
         assert engine.generate(PROMPTS, **sampling) == sampled
         stats = engine.stats()
     assert stats["drafted_tokens"] == stats["accepted_tokens"] > stats["generated_tokens"] / 2
@@ -111,8 +134,12 @@ def test_an_engine_that_drafts_for_itself_is_always_right_also_when_it_samples(t
 
 def test_a_quantised_draft_with_a_pool_too_small_for_all(tiny, built):
     model = reference.reference_model(tiny("llama"))
-    with llmc.load(built(tiny("llama")), draft=built(tiny("llama"), quantize="int8"), kv_cache_tokens=96) as engine:
-        assert ids(engine.generate(PROMPTS, **GREEDY)) == [reference.greedy(model, prompt, 24) for prompt in PROMPTS]
+    with llmc.load(
+        built(tiny("llama")), draft=built(tiny("llama"), quantize="int8"), kv_cache_tokens=96
+    ) as engine:
+        assert ids(engine.generate(PROMPTS, **GREEDY)) == [
+            reference.greedy(model, prompt, 24) for prompt in PROMPTS
+        ]
         assert engine.stats()["accepted_tokens"] > 0
         engine._runtime._stepper.speculator._proposer.cache.check_integrity([])
 
@@ -120,7 +147,9 @@ def test_a_quantised_draft_with_a_pool_too_small_for_all(tiny, built):
 @pytest.mark.parametrize("target", ["ort-cpu", pytest.param("cuda", marks=pytest.mark.kernels)])
 def test_other_targets_verify_drafts(tiny, built, target):
     model, draft = reference.reference_model(tiny("llama")), built(tiny("llama"))
-    with llmc.load(built(tiny("llama"), target), draft=draft, draft_tokens=3, kv_cache_tokens=256) as engine:
+    with llmc.load(
+        built(tiny("llama"), target), draft=draft, draft_tokens=3, kv_cache_tokens=256
+    ) as engine:
         answers = engine.generate([PROMPTS[0], PROMPTS[3]], max_tokens=7, ignore_eos=True)
         assert ids(answers) == [reference.greedy(model, prompt, 7) for prompt in (PROMPTS[0], PROMPTS[3])]
         assert engine.stats()["accepted_tokens"] > 0
@@ -129,7 +158,9 @@ def test_other_targets_verify_drafts(tiny, built, target):
 def test_ranks_verify_drafts(tiny, built):
     model = reference.reference_model(tiny("llama"))
     with load_in_threads(built(tiny("llama"), tp=2, pp=2), draft=built(tiny("llama"))) as engine:
-        assert ids(engine.generate(PROMPTS, **GREEDY)) == [reference.greedy(model, prompt, 24) for prompt in PROMPTS]
+        assert ids(engine.generate(PROMPTS, **GREEDY)) == [
+            reference.greedy(model, prompt, 24) for prompt in PROMPTS
+        ]
         assert engine.stats()["accepted_tokens"] > 0
 
 
@@ -152,19 +183,28 @@ def test_ngram_continues_the_longest_match(tokens, guess):
 def test_a_draft_that_fails_costs_no_request(tiny, built, monkeypatch):
     monkeypatch.setattr(NgramProposer, "propose", lambda self, counts: 1 / 0)
     expected = reference.greedy(reference.reference_model(tiny("llama")), PROMPTS[0], 24)
-    with llmc.load(built(tiny("llama")), draft="ngram") as engine, pytest.warns(UserWarning, match="draft failed"):
+    with (
+        llmc.load(built(tiny("llama")), draft="ngram") as engine,
+        pytest.warns(UserWarning, match="draft failed"),
+    ):
         assert ids(engine.generate(PROMPTS[0], **GREEDY)) == [expected]
 
 
 def test_a_draft_that_does_not_fit_is_refused_by_name(tiny, talking, built, tmp_path):
     config = {**CONFIGS["llama"], "vocab_size": 77}
-    other = llmc.build(write_checkpoint(tmp_path / "other", config, random_tensors(config)), tmp_path / "draft", "cpu")
+    other = llmc.build(
+        write_checkpoint(tmp_path / "other", config, random_tensors(config)), tmp_path / "draft", "cpu"
+    )
     renamed = shutil.copytree(talking("llama"), tmp_path / "renamed")
     text = (renamed / "tokenizer.json").read_text()
     (renamed / "tokenizer.json").write_text(text.translate(str.maketrans("QZ", "ZQ")))
     for folder, options, cause in [
         (built(tiny("llama")), {"draft": other}, "vocabulary of 77"),
-        (built(talking("llama")), {"draft": llmc.build(renamed, tmp_path / "swapped", "cpu")}, "another vocabulary"),
+        (
+            built(talking("llama")),
+            {"draft": llmc.build(renamed, tmp_path / "swapped", "cpu")},
+            "another vocabulary",
+        ),
         (built(tiny("llama")), {"draft": built(tiny("t5gemma"))}, "does not generate"),
         (built(tiny("t5gemma")), {"draft": "ngram"}, "does not generate"),
         (built(tiny("llama")), {"draft": "n-gram"}, '"ngram" or the folder'),

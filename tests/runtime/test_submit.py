@@ -36,7 +36,9 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def runtime(tiny, built):
-    with Runtime(built(tiny("llama")), options.LoadOptions(max_batch_size=8, max_batch_tokens=16)) as runtime:
+    with Runtime(
+        built(tiny("llama")), options.LoadOptions(max_batch_size=8, max_batch_tokens=16)
+    ) as runtime:
         yield runtime
 
 
@@ -78,14 +80,18 @@ def test_cancelling_wakes_the_reader_and_frees_the_blocks(runtime):
 
 def test_a_listener_that_raises_harms_only_its_request(runtime, model):
     runtime.submit(GenerateRequest(PROMPT, LONG, stream=True), lambda delta: 1 / 0)
-    (answer,) = runtime.submit(GenerateRequest(PROMPT, SamplingParams(max_tokens=5, ignore_eos=True))).result()
+    (answer,) = runtime.submit(
+        GenerateRequest(PROMPT, SamplingParams(max_tokens=5, ignore_eos=True))
+    ).result()
     assert answer.token_ids == reference.greedy(model, PROMPT, 5)
     assert runtime.stats()["running"] == 0 and runtime.failure is None
 
 
 def test_async_calls_tokenise_off_the_event_loop(tiny, built, monkeypatch):
     threads, read = set(), PromptReader._prepare
-    monkeypatch.setattr(PromptReader, "_prepare", lambda *given: threads.add(threading.get_ident()) or read(*given))
+    monkeypatch.setattr(
+        PromptReader, "_prepare", lambda *given: threads.add(threading.get_ident()) or read(*given)
+    )
 
     async def calls(engine):
         await engine.agenerate([1, 2], max_tokens=1)
@@ -102,7 +108,10 @@ def test_prompt_logprobs_come_in_small_steps_and_ignore_the_prefix_cache(runtime
     for _ in range(2):
         first, second = runtime.submit(GenerateRequest(PROMPT, params, stream=True))
         assert first.prompt_logprobs == exact_logprobs(model, PROMPT, 2) and second.prompt_logprobs is None
-    assert runtime.submit(ReadRequest("score", PROMPT, skip=35)).result() == exact_logprobs(model, PROMPT, 0)[35:]
+    assert (
+        runtime.submit(ReadRequest("score", PROMPT, skip=35)).result()
+        == exact_logprobs(model, PROMPT, 0)[35:]
+    )
     assert runtime.submit(ReadRequest("score", [5])).result() == [None]
 
 
@@ -118,8 +127,14 @@ def test_logit_bias_moves_logits(runtime, model):
     logits = reference.logits(model, PROMPT)[-1]
     second, best = logits.argsort()[-2:].tolist()
     gap = float(logits[best] - logits[second])
-    for bias, token in [({second: gap * 0.9}, best), ({str(second): gap * 1.1}, second), ({best: -100}, second)]:
-        (answer,) = runtime.submit(GenerateRequest(PROMPT, SamplingParams(max_tokens=1, logit_bias=bias))).result()
+    for bias, token in [
+        ({second: gap * 0.9}, best),
+        ({str(second): gap * 1.1}, second),
+        ({best: -100}, second),
+    ]:
+        (answer,) = runtime.submit(
+            GenerateRequest(PROMPT, SamplingParams(max_tokens=1, logit_bias=bias))
+        ).result()
         assert answer.token_ids == [token]
 
 
@@ -209,4 +224,7 @@ threading.Thread(target=work).start()
 
 
 def test_an_engine_serves_a_thread_that_outlives_the_main_one(tiny, built):
-    assert subprocess.check_output([sys.executable, "-c", OUTLIVES, built(tiny("llama"))]).split() == [b"2", b"1"]
+    assert subprocess.check_output([sys.executable, "-c", OUTLIVES, built(tiny("llama"))]).split() == [
+        b"2",
+        b"1",
+    ]

@@ -54,7 +54,11 @@ def _block(group, ffn_mult):
     """A DeciLM layer. None leaves a sub-block out, and "linear" makes it one matrix."""
 
     def part(key, size):
-        return {key: None if size == "linear" else size, "no_op": size is None, "replace_with_linear": size == "linear"}
+        return {
+            key: None if size == "linear" else size,
+            "no_op": size is None,
+            "replace_with_linear": size == "linear",
+        }
 
     return {"attention": part("n_heads_in_group", group), "ffn": part("ffn_mult", ffn_mult)}
 
@@ -62,9 +66,14 @@ def _block(group, ffn_mult):
 CONFIGS = {
     "llama": config("LlamaForCausalLM", "llama", attention_bias=True),
     "llama-tied": config("LlamaForCausalLM", "llama", tie_word_embeddings=True),
-    "llama-classifier": config("LlamaForClassification", "llama", classification_out_size=3, attention_bias=True),
+    "llama-classifier": config(
+        "LlamaForClassification", "llama", classification_out_size=3, attention_bias=True
+    ),
     "llama-scores": config(
-        "LlamaForSequenceClassification", "llama", id2label={"0": "no", "1": "maybe", "2": "yes"}, pad_token_id=0
+        "LlamaForSequenceClassification",
+        "llama",
+        id2label={"0": "no", "1": "maybe", "2": "yes"},
+        pad_token_id=0,
     ),
     "decilm": config(
         "DeciLMForCausalLM",
@@ -97,9 +106,13 @@ CONFIGS = {
     "qwen3-moe": config(
         "Qwen3MoeForCausalLM", "qwen3_moe", num_experts=6, num_experts_per_tok=3, moe_intermediate_size=64
     ),
-    "granite-moe": config("GraniteMoeForCausalLM", "granitemoe", **_GRANITE, **_EXPERTS, intermediate_size=64),
+    "granite-moe": config(
+        "GraniteMoeForCausalLM", "granitemoe", **_GRANITE, **_EXPERTS, intermediate_size=64
+    ),
     "bert": config("BertForSequenceClassification", "bert", num_labels=1),
-    "xlm-roberta": config("XLMRobertaForSequenceClassification", "xlm-roberta", type_vocab_size=1, pad_token_id=1),
+    "xlm-roberta": config(
+        "XLMRobertaForSequenceClassification", "xlm-roberta", type_vocab_size=1, pad_token_id=1
+    ),
     "distilbert": {
         "architectures": ["DistilBertForSequenceClassification"],
         "model_type": "distilbert",
@@ -142,7 +155,11 @@ def random_tensors(values, seed=0):
 def write_checkpoint(folder: Path, values, tensors=None) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(values))
-    save_file(random_tensors(values) if tensors is None else tensors, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        random_tensors(values) if tensors is None else tensors,
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
     return folder
 
 

@@ -59,12 +59,22 @@ def compile_instead_of_launching(capability):
         def compile(self, grid, args, constants):
             compiled = self.kernel.run(*args, grid=grid, warmup=True, **constants)
             assert all(size > 0 for size in grid) and all(size < 1 << 16 for size in grid[1:]), grid
-            assert compiled.metadata.shared <= gpu.shared_bytes, (compiled.name, constants, compiled.metadata.shared)
+            assert compiled.metadata.shared <= gpu.shared_bytes, (
+                compiled.name,
+                constants,
+                compiled.metadata.shared,
+            )
             if compiled.hash not in records:
                 records[compiled.hash] = {"kernel": compiled.name, "shared": compiled.metadata.shared}
-                records[compiled.hash] |= {**resources(compiled), "hash": compiled.hash, "constants": constants}
+                records[compiled.hash] |= {
+                    **resources(compiled),
+                    "hash": compiled.hash,
+                    "constants": constants,
+                }
 
-    torch._scaled_mm = lambda *args, **options: None  # cuBLAS, like torch.mm, but with no form for meta tensors
+    torch._scaled_mm = lambda *args, **options: (
+        None
+    )  # cuBLAS, like torch.mm, but with no form for meta tensors
     device.current = lambda: gpu
     device.run = lambda kernel, *args, **constants: real_run(Compiling(kernel), *args, **constants)
     return records
@@ -74,24 +84,37 @@ def resources(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {"registers": int(registers), "spilled_bytes": int(stack)}
 
 
 def _launch_all(graph, tokens, sequences, candidates):
-    sizes = {"tokens": tokens, "sequences": sequences, "sequence_edges": sequences + 1, "logit_count": sequences}
+    sizes = {
+        "tokens": tokens,
+        "sequences": sequences,
+        "sequence_edges": sequences + 1,
+        "logit_count": sequences,
+    }
     sizes |= {"hidden_count": tokens, "embed_count": tokens, "blocks": 4096, "table_width": 128}
     given = {}
     for value in (*graph.inputs, *graph.initializers.values()):
         shape, dtype = sized(value, sizes)
         given[value.name] = torch.empty(shape, dtype=device.TORCH_DTYPES[dtype], device="meta")
     placed = PlacedGraph(graph, sizes)
-    calls, outputs = placed.bind(sizes, given, torch.empty(placed.arena_bytes, dtype=torch.uint8, device="meta"))
+    calls, outputs = placed.bind(
+        sizes, given, torch.empty(placed.arena_bytes, dtype=torch.uint8, device="meta")
+    )
     if candidates:
         queries = 1 if tokens == sequences else tokens
         firsts = {call.op.op_type: call for call in reversed(calls)}.values()
-        calls = [replace(call, kernel=k) for call in firsts for k in call.op.candidates(queries, *call.inputs).values()]
+        calls = [
+            replace(call, kernel=k)
+            for call in firsts
+            for k in call.op.candidates(queries, *call.inputs).values()
+        ]
     for call in calls:
         call()
     return outputs
@@ -99,7 +122,9 @@ def _launch_all(graph, tokens, sequences, candidates):
 
 def compile_model(name, capability, candidates):
     config, options, batches = MODELS[name]
-    planned = plan(name, Path("/nonexistent"), Config(config), ShapesOnly(), BuildOptions("cuda", **options))
+    planned = plan(
+        name, Path("/nonexistent"), Config(config), ShapesOnly(), BuildOptions("cuda", **options)
+    )
     (graph,) = planned.graphs
     folded = graph.clone()
     if capability >= 89:

@@ -11,10 +11,16 @@ from tests.support.tokenizers import write_json
 TEXTS = ["The Quick brown FOX", "hello world, over the lazy dogs and the café"]
 
 
-def write_embedder(folder, checkpoint, pooling="mean", after=(), include_prompt=True, transformer=None, **settings):
+def write_embedder(
+    folder, checkpoint, pooling="mean", after=(), include_prompt=True, transformer=None, **settings
+):
     """`after` are the modules that follow the pooling, and `transformer` the options of the first module."""
     text = {"method": "forward", "method_output_name": "last_hidden_state"}
-    options = {"modality_config": {"text": text}, "module_output_name": "token_embeddings", **(transformer or {})}
+    options = {
+        "modality_config": {"text": text},
+        "module_output_name": "token_embeddings",
+        **(transformer or {}),
+    }
     first = modules.Transformer(str(checkpoint), processor_kwargs={"pad_token": "<unk>"}, **options)
     chain = [first, modules.Pooling(64, pooling, include_prompt), *after]
     SentenceTransformer(modules=chain, device="cpu", **settings).save(str(folder), create_model_card=False)

@@ -28,7 +28,9 @@ def randomised(model):
         if weight.ndim > 1:
             weight.data = torch.randn_like(weight) * 1.5 / weight.shape[-1] ** 0.5
         else:
-            weight.data = 0.3 * torch.randn_like(weight) + (name.endswith("weight") and "Gemma" not in str(type(model)))
+            weight.data = 0.3 * torch.randn_like(weight) + (
+                name.endswith("weight") and "Gemma" not in str(type(model))
+            )
     return model.eval()
 
 

@@ -50,7 +50,9 @@ def gpu_tiles(**changes):
 def launches(op, inputs):
     """By name, the op's usual launch and each that load-time timing may choose instead."""
     queries = int(np.diff(inputs[5]).max()) if isinstance(op, PagedAttention) else 1
-    return {"usual": op.launch} | op.candidates(queries, *(None if x is None else to_torch(x) for x in inputs))
+    return {"usual": op.launch} | op.candidates(
+        queries, *(None if x is None else to_torch(x) for x in inputs)
+    )
 
 
 def each_launch(op, inputs):
@@ -81,7 +83,9 @@ def lowered(op, inputs):
     values, feeds = [None] * len(inputs), {}
     for index, array in enumerate(inputs):
         if array is not None:
-            values[index] = value = ir.val(f"input_{index}", ir.DataType.from_numpy(array.dtype), array.shape)
+            values[index] = value = ir.val(
+                f"input_{index}", ir.DataType.from_numpy(array.dtype), array.shape
+            )
             if array.dtype.name == "float8_e4m3fn" and array.ndim == 2:  # numpy cannot feed FP8 weights
                 value.const_value = ir.tensor(array, name=value.name)
                 graph.register_initializer(value)
@@ -94,7 +98,11 @@ def lowered(op, inputs):
     lower(graph, "onnxruntime")
     # Lowering may take a cache as rows, and an FP8 one as bytes.
     feeds = {v.name: feeds[v.name].view(v.dtype.numpy()) for v in graph.inputs}
-    feeds |= {v.name: feeds[v.name].reshape(-1, v.shape[1]) for v in graph.inputs if feeds[v.name].ndim == 5}
+    feeds |= {
+        v.name: feeds[v.name].reshape(-1, v.shape[1]) for v in graph.inputs if feeds[v.name].ndim == 5
+    }
     session = onnxruntime.InferenceSession(ir.to_proto(as_model(graph)).SerializeToString())
     results = zip(session.run(None, feeds), specs, strict=True)
-    return [array.view(spec.dtype.numpy()).astype(np.float64).reshape(spec.shape) for array, spec in results]
+    return [
+        array.view(spec.dtype.numpy()).astype(np.float64).reshape(spec.shape) for array, spec in results
+    ]

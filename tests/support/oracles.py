@@ -14,7 +14,9 @@ FIVE = ("llama-eos-classifier", "decilm", "t5gemma-encoder", "persimmon", "inter
 
 def shared(path: str) -> Path:
     if not (SHARED / path).exists():
-        pytest.skip(f"the reference data {SHARED / path} is absent; LLMC_REFERENCE_DATA names another place")
+        pytest.skip(
+            f"the reference data {SHARED / path} is absent; LLMC_REFERENCE_DATA names another place"
+        )
     return SHARED / path
 
 
@@ -45,4 +47,6 @@ def assert_matches(engine, expected, tolerance=TOLERANCE, new_tokens=16, alone=(
         np.testing.assert_allclose(engine.embed(prompts, **request), unit, rtol=0, atol=tolerance)
     if "greedy.0" in expected and new_tokens:
         completions = engine.generate(prompts, max_tokens=new_tokens, ignore_eos=True, **request)
-        assert [c.token_ids for c in completions] == [expected[f"greedy.{i}"][:new_tokens].tolist() for i in range(3)]
+        assert [c.token_ids for c in completions] == [
+            expected[f"greedy.{i}"][:new_tokens].tolist() for i in range(3)
+        ]

@@ -39,7 +39,9 @@ class Quantized:
 
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(self.config))
-        save_file({name: as_torch(array) for name, array in self.tensors.items()}, folder / "model.safetensors")
+        save_file(
+            {name: as_torch(array) for name, array in self.tensors.items()}, folder / "model.safetensors"
+        )
         return folder
 
     def write_twin(self, folder: Path) -> Path:
@@ -70,7 +72,9 @@ def _words(codes, bits, fields=None):
     codes = codes.reshape(len(codes), -1, 32 // bits).astype(np.uint32)
     fields = range(32 // bits) if fields is None else fields
     return (
-        sum(codes[:, :, code] << (bits * place) for place, code in enumerate(fields)).astype(np.uint32).view(np.int32)
+        sum(codes[:, :, code] << (bits * place) for place, code in enumerate(fields))
+        .astype(np.uint32)
+        .view(np.int32)
     )
 
 
@@ -85,12 +89,22 @@ def _integers(weight, bits, groups, symmetric, rng, least_zero=1):
 
 def gptq(model="llama", covers=in_layers, least_zero=1, layouts=lambda module: {}, **changes):
     """`layouts` gives a module bits or a group size of its own."""
-    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False, **changes}
+    settings = {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 32,
+        "sym": True,
+        "desc_act": False,
+        **changes,
+    }
     rng = np.random.RandomState(0)
 
     def convert(module, weight):
         own, inputs = settings | layouts(module), weight.shape[1]
-        bits, groups = own["bits"], np.arange(inputs) // (own["group_size"] if own["group_size"] > 0 else inputs)
+        bits, groups = (
+            own["bits"],
+            np.arange(inputs) // (own["group_size"] if own["group_size"] > 0 else inputs),
+        )
         if own["desc_act"]:  # modules with one input share an order
             groups = np.random.RandomState(inputs).permutation(groups)
         codes, scales, zeros, values = _integers(weight, bits, groups, own["sym"], rng, least_zero)
@@ -102,24 +116,40 @@ def gptq(model="llama", covers=in_layers, least_zero=1, layouts=lambda module: {
 
 
 def awq(model="llama", covers=in_layers, group_size=32):
-    settings = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM", "zero_point": True}
+    settings = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": group_size,
+        "version": "GEMM",
+        "zero_point": True,
+    }
     rng, fields = np.random.RandomState(0), (0, 2, 4, 6, 1, 3, 5, 7)
 
     def convert(module, weight):
-        codes, scales, zeros, values = _integers(weight, 4, np.arange(weight.shape[1]) // group_size, False, rng, 0)
-        return {"qweight": _words(codes.T, 4, fields), "qzeros": _words(zeros.T, 4, fields), "scales": scales.T}, values
+        codes, scales, zeros, values = _integers(
+            weight, 4, np.arange(weight.shape[1]) // group_size, False, rng, 0
+        )
+        return {
+            "qweight": _words(codes.T, 4, fields),
+            "qzeros": _words(zeros.T, 4, fields),
+            "scales": scales.T,
+        }, values
 
     return _quantized(model, settings, convert, covers)
 
 
-def fp8(model="llama", covers=in_layers, settings=None, scale_shape=(), scale_name="weight_scale", static=True):
+def fp8(
+    model="llama", covers=in_layers, settings=None, scale_shape=(), scale_name="weight_scale", static=True
+):
     """`scale_shape` holds -1 for a scale per channel."""
 
     def convert(module, weight):
         scales = np.abs(weight).max(axis=1 if -1 in scale_shape else None, keepdims=True) / np.float32(448)
         codes = (weight / scales).astype(FLOAT8)
         parts = {"weight": codes, scale_name: scales.reshape(scale_shape)}
-        return parts | ({"input_scale": np.float32(0.05)} if static else {}), codes.astype(np.float64) * scales
+        return parts | ({"input_scale": np.float32(0.05)} if static else {}), codes.astype(
+            np.float64
+        ) * scales
 
     return _quantized(model, settings or compressed_tensors(), convert, covers)
 
@@ -129,18 +159,25 @@ def block_fp8(model="llama", block=(16, 16), settings=None, scale_name="weight_s
 
     def convert(module, weight):
         rows, columns = (np.arange(size) // edge for size, edge in zip(weight.shape, block, strict=True))
-        scales = (np.abs(weight).max() / 448 * rng.uniform(1, 8, (rows[-1] + 1, columns[-1] + 1))).astype(np.float32)
+        scales = (np.abs(weight).max() / 448 * rng.uniform(1, 8, (rows[-1] + 1, columns[-1] + 1))).astype(
+            np.float32
+        )
         spread = scales[rows][:, columns]
         codes = (weight / spread).astype(FLOAT8)
         return {"weight": codes, scale_name: scales}, codes.astype(np.float64) * spread
 
-    return _quantized(model, settings or {"quant_method": "fp8", "weight_block_size": list(block)}, convert, in_layers)
+    return _quantized(
+        model, settings or {"quant_method": "fp8", "weight_block_size": list(block)}, convert, in_layers
+    )
 
 
 def compressed_integers(model="llama", bits=4, group_size=32, symmetric=True, packed=True, reordered=False):
     """compressed-tensors' signed codes. A `group_size` of None is a whole row."""
     weights = {"type": "int", "num_bits": bits, "symmetric": symmetric, "group_size": group_size}
-    weights |= {"strategy": "group" if group_size else "channel", "actorder": "group" if reordered else None}
+    weights |= {
+        "strategy": "group" if group_size else "channel",
+        "actorder": "group" if reordered else None,
+    }
     inputs = None if packed else {"type": "int", "num_bits": 8, "strategy": "tensor", "symmetric": False}
     settings = compressed_tensors(weights, inputs, format="pack-quantized" if packed else "int-quantized")
     rng, middle = np.random.RandomState(0), 2 ** (bits - 1)
@@ -156,7 +193,9 @@ def compressed_integers(model="llama", bits=4, group_size=32, symmetric=True, pa
             parts |= {"weight": (codes - middle).astype(np.int8)}
             parts |= {"input_scale": np.float32([0.05]), "input_zero_point": np.int8([3])}
         if not symmetric:
-            parts["weight_zero_point"] = _words(zeros.T, bits).T if packed else (zeros - middle).astype(np.int8)
+            parts["weight_zero_point"] = (
+                _words(zeros.T, bits).T if packed else (zeros - middle).astype(np.int8)
+            )
         return parts, values
 
     return _quantized(model, settings, convert, in_layers)

@@ -50,7 +50,11 @@ class _ThreadPeers(Peers):
 class _Threads:
     def __init__(self, folder, manifest, options):
         ranks = range(manifest.tp * manifest.pp)
-        shared = _Meeting(len(ranks)), [_Meeting(manifest.tp) for _ in ranks], [SimpleQueue() for _ in ranks]
+        shared = (
+            _Meeting(len(ranks)),
+            [_Meeting(manifest.tp) for _ in ranks],
+            [SimpleQueue() for _ in ranks],
+        )
         peers = [_ThreadPeers(rank, manifest, *shared) for rank in ranks]
         self._pool = ThreadPoolExecutor(len(ranks))
         load = find_target(manifest.target).load

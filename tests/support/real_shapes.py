@@ -4,8 +4,17 @@ from tests.support.checkpoints import config
 
 
 def _layer(architecture, vocabulary, hidden, inner, heads, kv_heads, **more):
-    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 1}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192}
+    sizes = {
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": 1,
+    }
+    sizes |= {
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "max_position_embeddings": 8192,
+    }
     return config(architecture, None, **sizes, **more)
 
 

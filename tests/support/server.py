@@ -67,7 +67,9 @@ def arrays(result):
 class Server:
     def __init__(self, process, ports, log):
         self.process, self.log = process, log
-        self.http_address, self.grpc_address, self._metrics_address = (f"127.0.0.1:{port}" for port in ports)
+        self.http_address, self.grpc_address, self._metrics_address = (
+            f"127.0.0.1:{port}" for port in ports
+        )
         self.client = None
 
     def open(self, route, body=None):
@@ -84,7 +86,9 @@ class Server:
                 return error.status, json.loads(error.read() or "null")
 
     def infer(self, model, parameters=None, version="", **inputs):
-        result = self.client.infer(model, tensors(**inputs), version, parameters=parameters, client_timeout=PATIENCE)
+        result = self.client.infer(
+            model, tensors(**inputs), version, parameters=parameters, client_timeout=PATIENCE
+        )
         return arrays(result)
 
     @contextmanager
@@ -116,7 +120,9 @@ class Server:
     def metrics(self, model):
         """llmc's metrics for a model, without their prefix and their histograms' buckets."""
         with _DIRECT.open(f"http://{self._metrics_address}/metrics", None, PATIENCE) as reply:
-            found = re.findall(rf'^llmc_(\w+){{model="{model}",version="\d+"}} (\S+)$', reply.read().decode(), re.M)
+            found = re.findall(
+                rf'^llmc_(\w+){{model="{model}",version="\d+"}} (\S+)$', reply.read().decode(), re.M
+            )
         return {name: float(value) for name, value in found}
 
     def settled_metrics(self, model):
@@ -137,7 +143,9 @@ class Server:
 
     def is_ready(self):
         if self.process.poll() is not None:
-            lines = re.findall(r"^[^I|+].*", self.log.read_text(errors="replace"), re.M)  # no news or tables
+            lines = re.findall(
+                r"^[^I|+].*", self.log.read_text(errors="replace"), re.M
+            )  # no news or tables
             raise RuntimeError("\n".join(["The server exited:", *lines]))
         try:
             return self.http("health/ready")[0] == 200
@@ -149,8 +157,12 @@ class Server:
 def running_server(repository, *options):
     subprocess.run([sys.executable, SCRIPT], check=True)  # installs, the first time
     with ExitStack() as held:
-        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
-    flags = [f"--{service}-port={port}" for service, port in zip(("http", "grpc", "metrics"), ports, strict=True)]
+        ports = [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
+        ]
+    flags = [
+        f"--{service}-port={port}" for service, port in zip(("http", "grpc", "metrics"), ports, strict=True)
+    ]
     log = repository.with_name(f"{repository.name}.log")
     with log.open("wb") as file:
         command = [sys.executable, SCRIPT, repository, *flags, *options]

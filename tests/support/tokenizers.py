@@ -20,7 +20,14 @@ from tests.support.checkpoints import SMOLLM2
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dogs", "hello", "world", "café", "user"]
 SPECIALS = ["<unk>", "<s>", "</s>"]
 NAMED = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-TEXTS = ["hello world", " hello  world ", "", "the fox\n\tjumps", "café 漢字 🦊", "<s>hello</s> world</s>fox"]
+TEXTS = [
+    "hello world",
+    " hello  world ",
+    "",
+    "the fox\n\tjumps",
+    "café 漢字 🦊",
+    "<s>hello</s> world</s>fox",
+]
 CHAT = [{"role": "user", "content": "hello 🦊"}, {"role": "assistant", "content": " the fox"}]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}\n{{ m.content + eos_token }}{% endfor %}"
@@ -76,7 +83,9 @@ def json_tokenizer(kind: str) -> Tokenizer:
         vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
         data["model"]["byte_fallback"], data["pre_tokenizer"] = True, None
         tokenizer = Tokenizer.from_str(json.dumps(data))
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
         tokenizer.decoder = decoders.Sequence(
             [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
         )
@@ -115,7 +124,9 @@ def reader_of(source: Path, vocab_size: int = 400, max_seq_len: int = 512, **fie
     """What an engine with the tokenizer in `source`, and these fields in its manifest, reads prompts with."""
     exported(source, out := source / "out")
     manifest = read_manifest(Path(__file__).parents[1] / "fixtures/version-1/cpu")
-    return PromptReader(out, replace(manifest, vocab_size=vocab_size, max_seq_len=max_seq_len, **fields), 1 << 30)
+    return PromptReader(
+        out, replace(manifest, vocab_size=vocab_size, max_seq_len=max_seq_len, **fields), 1 << 30
+    )
 
 
 def write_word_pieces(folder: Path, **config) -> Path:

@@ -15,7 +15,11 @@ from llmc.text.styles import FAMILIES
 from tests.support.tokenizers import CHAT, TEMPLATE, reader_of, write_tokenizer
 
 EOS, VOCABULARY = 2, 416
-DAYS = {"type": "object", "properties": {"days": {"type": "integer", "minimum": 1, "maximum": 9}}, "required": ["days"]}
+DAYS = {
+    "type": "object",
+    "properties": {"days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["days"],
+}
 SCHEMAS = {"rain": DAYS, "now": {"type": "object", "additionalProperties": False}}
 TOOLS = [
     {"type": "function", "function": {"name": "rain", "parameters": DAYS, "strict": True}},
@@ -30,9 +34,13 @@ def reader(request, tmp_path_factory):
 
 
 def family_reader(folder, signs, ending=""):
-    special = [name for name in SPECIAL if name in signs or ("<|plugin|>" in signs and name == "<|action_end|>")]
+    special = [
+        name for name in SPECIAL if name in signs or ("<|plugin|>" in signs and name == "<|action_end|>")
+    ]
     template = f"{{# {signs} #}}{TEMPLATE}{ending}"
-    return reader_of(write_tokenizer(folder, chat_template=template, extra_special_tokens=special), VOCABULARY)
+    return reader_of(
+        write_tokenizer(folder, chat_template=template, extra_special_tokens=special), VOCABULARY
+    )
 
 
 def answers_of(reader, stop=(), **keywords):
@@ -77,7 +85,8 @@ def test_text_follows_the_constraint(reader, keywords, pattern):
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"regex": "[a-z]{1,3}[0-9]?"}, {"grammar": "start: word /[0-9]/?\nword[max_tokens=3]: /[a-z]+/"}]
+    "keywords",
+    [{"regex": "[a-z]{1,3}[0-9]?"}, {"grammar": "start: word /[0-9]/?\nword[max_tokens=3]: /[a-z]+/"}],
 )
 def test_masks_along_drafts_equal_those_of_single_steps(reader, keywords):
     answers = answers_of(reader, **keywords)
@@ -117,7 +126,9 @@ def test_strict_tool_binds_only_once_a_call_begins(tmp_path, family):
     (call,) = part.tool_calls
     jsonschema.validate(call["function"]["arguments"], DAYS)
     assert part.text == prose
-    part = walk(answers, random.Random(0), [*reader.tokenizer.encode("the fox", add_special_tokens=False), EOS])
+    part = walk(
+        answers, random.Random(0), [*reader.tokenizer.encode("the fox", add_special_tokens=False), EOS]
+    )
     assert (part.text, part.tool_calls) == ("the fox", None)
 
 
@@ -128,7 +139,9 @@ def test_constraint_waits_for_reasoning_that_the_prompt_opened(tmp_path):
     assert (part.reasoning, part.text) == ("the fox", "<think>a")
 
 
-@pytest.mark.parametrize(("parses", "expected"), [(False, ("<think>a</think> b", None)), (True, ("b", "a"))])
+@pytest.mark.parametrize(
+    ("parses", "expected"), [(False, ("<think>a</think> b", None)), (True, ("b", "a"))]
+)
 def test_reasoning_is_taken_out_only_on_request(tmp_path, parses, expected):
     reader = family_reader(tmp_path, "<think>")
     text = answers_of(reader, ["c"], parse_response=parses).text(0)

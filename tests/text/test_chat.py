@@ -58,7 +58,9 @@ def test_long_chat_gathered_in_one_string(reference):
 
 
 def test_tools_results_reasoning_and_keywords_reach_the_template(reference):
-    source = "{{ tools | tojson }}{{ enable_thinking }}{{ documents }}{{ messages | tojson(sort_keys=true) }}"
+    source = (
+        "{{ tools | tojson }}{{ enable_thinking }}{{ documents }}{{ messages | tojson(sort_keys=true) }}"
+    )
     results = [{"role": "tool", "content": content} for content in ({"mm": 3}, [1, {"type": "rain"}], 0)]
     chat = [*MESSAGES, *results, {"role": "assistant", "content": "", "reasoning": "So."}]
     keywords = {"enable_thinking": False, "documents": [{"text": "a"}]}
@@ -69,8 +71,13 @@ def test_tools_results_reasoning_and_keywords_reach_the_template(reference):
 @pytest.mark.parametrize("body", ["{{ m.content }}", "{{ m.content | trim }}", "{{ m.content[-1].text }}"])
 def test_final_message_is_continued(reference, body):
     source, text = EACH.replace("BODY", body), "I think "
-    chat = [*CHAT, {"role": "assistant", "content": [{"type": "text", "text": text}] if ".text" in body else text}]
-    expected = reference.apply_chat_template(chat, chat_template=source, tokenize=False, continue_final_message=True)
+    chat = [
+        *CHAT,
+        {"role": "assistant", "content": [{"type": "text", "text": text}] if ".text" in body else text},
+    ]
+    expected = reference.apply_chat_template(
+        chat, chat_template=source, tokenize=False, continue_final_message=True
+    )
     assert render(source, chat, continue_final_message=True) == expected
 
 

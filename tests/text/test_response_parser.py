@@ -34,12 +34,17 @@ def parse_any_split(fields, text, prefix=""):
     assert parse(fields, text, prefix) == whole, text
     for _ in range(3):
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
-        assert parse(fields, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], prefix) == whole, text
+        assert (
+            parse(fields, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], prefix)
+            == whole
+        ), text
     return whole
 
 
 def fields_of(family):
-    return read_template({"fields": {"content": {}, "reasoning": THINK, "tool_calls": FAMILIES[family].calls}})[0]
+    return read_template(
+        {"fields": {"content": {}, "reasoning": THINK, "tool_calls": FAMILIES[family].calls}}
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -67,10 +72,22 @@ def fields_of(family):
         ("llama3", '<|python_tag|>{"name": "rain", "parameters": {"city": "Oslo"}}', ("", "", [OSLO])),
         ("llama3", '{"name": "Ada"}', None),
         ("llama3", 'Write {"name": "rain", "parameters": {}}', None),
-        ("mistral", '[TOOL_CALLS] [{"name": "rain", "arguments": {"city": "Oslo"}}, {"name": "rain"}]', ("", "", BOTH)),
+        (
+            "mistral",
+            '[TOOL_CALLS] [{"name": "rain", "arguments": {"city": "Oslo"}}, {"name": "rain"}]',
+            ("", "", BOTH),
+        ),
         ("granite", '<|tool_call|>[{"name": "rain", "arguments": {"city": "Oslo"}}]', ("", "", [OSLO])),
-        ("granite", '<|tool_call|>[{"name": "rain", "arguments": {"city": "Oslo"}}]<|/tool_call|>', ("", "", [OSLO])),
-        ("mistral-args", 'So.[TOOL_CALLS]rain[ARGS]{"city": "Oslo"}[TOOL_CALLS]rain[ARGS]{}', ("So.", "", BOTH)),
+        (
+            "granite",
+            '<|tool_call|>[{"name": "rain", "arguments": {"city": "Oslo"}}]<|/tool_call|>',
+            ("", "", [OSLO]),
+        ),
+        (
+            "mistral-args",
+            'So.[TOOL_CALLS]rain[ARGS]{"city": "Oslo"}[TOOL_CALLS]rain[ARGS]{}',
+            ("So.", "", BOTH),
+        ),
         (
             "internlm2",
             'So.<|action_start|><|plugin|>\n{"name": "rain", "parameters": {"city": "Oslo"}}<|action_end|>',
@@ -97,12 +114,18 @@ def test_families(family, text, expected):
         (
             {
                 "content": "xml-inline",
-                "content_args": {"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</>", "merge_duplicates": True},
+                "content_args": {
+                    "tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</>",
+                    "merge_duplicates": True,
+                },
                 "transform": NAMED,
             },
             "<city>3</><days>1</><days>2</><hot>True</>",
         ),
-        ({"content": "json", "transform": NAMED}, '{"days": ["true", "3.0", "1e3", "2.5", "NaN"], "mm": "NaN"}'),
+        (
+            {"content": "json", "transform": NAMED},
+            '{"days": ["true", "3.0", "1e3", "2.5", "NaN"], "mm": "NaN"}',
+        ),
         ({"content": "kv-lines", "transform": NAMED}, "city: Oslo\n\ndays: 4"),
         (
             {
@@ -133,7 +156,15 @@ def test_response_templates_read_as_in_transformers(calls, written, opened):
 def test_any_split_of_any_text_parses_alike(family):
     odd = {"open_pattern": "ab(cde)?|b|\\n(?=<th)", "close_pattern": "a$|e+"}
     fields = fields_of(family) if family else read_template({"fields": {"content": {}, "thinking": odd}})[0]
-    marks = ["<tool_call>", "</tool_call>", "<function=f>", "[TOOL_CALLS]", "f[ARGS]", "<|python_tag|>", "<|plugin|>"]
+    marks = [
+        "<tool_call>",
+        "</tool_call>",
+        "<function=f>",
+        "[TOOL_CALLS]",
+        "f[ARGS]",
+        "<|python_tag|>",
+        "<|plugin|>",
+    ]
     parts = [*marks, "<|action_start|>", "<|action_end|>", *THINK.values(), '{"name": "rain"}', *'"{ \n<']
     rng = random.Random(0)
     for _ in range(100):

@@ -81,7 +81,11 @@ def test_only_what_may_become_a_stop_string_is_held(tokenizer):
 def test_stop_strings_count_only_where_they_may(tokenizer):
     stream = TextStream(tokenizer, [], ["fox", "fox jumps over"])
     _, fox, jumps = tokenizer.encode(" fox jumps")
-    assert [stream.push(fox, may_stop=False), stream.push(jumps), stream.push(fox)] == [" ", "", "fox jumps "]
+    assert [stream.push(fox, may_stop=False), stream.push(jumps), stream.push(fox)] == [
+        " ",
+        "",
+        "fox jumps ",
+    ]
     assert stream.stopped
 
 
@@ -97,7 +101,9 @@ def test_character_that_the_prompt_began_is_emitted_whole(tokenizer):
 )
 def test_special_token_matches_its_whole_name_in_a_stop_string(tokenizer, stop, expected):
     stream = TextStream(tokenizer, [], [stop])
-    assert "".join(pieces(stream, tokenizer.encode("the fox</s> jumps")[1:])) == (expected or "the fox jumps")
+    assert "".join(pieces(stream, tokenizer.encode("the fox</s> jumps")[1:])) == (
+        expected or "the fox jumps"
+    )
     assert stream.stopped == bool(expected)
 
 

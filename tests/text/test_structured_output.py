@@ -49,9 +49,13 @@ def test_500_sampled_answers_validate_or_run_out_of_tokens(engine):
     rng, whole = random.Random(0), 0
     for seed in range(25):
         schema = random_schema(rng, 3) | {"$defs": {"chain": CHAIN}}
-        for answer in engine.generate(CHAT, json_schema=schema, n=20, temperature=1.0, seed=seed, max_tokens=48):
+        for answer in engine.generate(
+            CHAT, json_schema=schema, n=20, temperature=1.0, seed=seed, max_tokens=48
+        ):
             if answer.finish_reason != "length":
-                jsonschema.validate(json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker())
+                jsonschema.validate(
+                    json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker()
+                )
                 whole += 1
     assert whole > 400
 

@@ -8,7 +8,14 @@ import tokenizers
 
 from llmc.base.errors import LlmcError
 from llmc.text.tokenizer import SETTINGS_FILE, load_tokenizer
-from tests.support.tokenizers import CHAT, exported, random_text, smollm2_folder, write_json, write_tokenizer
+from tests.support.tokenizers import (
+    CHAT,
+    exported,
+    random_text,
+    smollm2_folder,
+    write_json,
+    write_tokenizer,
+)
 
 
 @pytest.fixture(scope="module", params=["byte-level", "bpe"])
@@ -19,7 +26,10 @@ def tokenizer(request, tmp_path_factory):
 
 def test_any_ids_decode_as_in_the_library(tmp_path):
     source = smollm2_folder()
-    ours, theirs = exported(source, tmp_path), tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    ours, theirs = (
+        exported(source, tmp_path),
+        tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")),
+    )
     rng = random.Random(0)
     for _ in range(500):
         ids = [rng.randrange(rng.choice([300, 50_000])) for _ in range(12)]

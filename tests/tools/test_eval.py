@@ -60,7 +60,9 @@ def test_perplexity_of_a_text_longer_than_the_context_is_transformers(tmp_path, 
     for size, stride, flags in [(256, 128, []), (50, 49, ["--window", 50, "--stride", 49])]:
         result = evaluated(built(folder), tmp_path / "text.txt", *flags)
         assert result["tokens"] == len(tokens) - 1 > 2 * size
-        assert result["perplexity"] == pytest.approx(strided_perplexity(model, tokens, size, stride), rel=1e-4)
+        assert result["perplexity"] == pytest.approx(
+            strided_perplexity(model, tokens, size, stride), rel=1e-4
+        )
 
 
 @pytest.mark.models
@@ -75,13 +77,17 @@ def test_smollm2s_perplexity_is_transformers(tmp_path, smollm2, built):
 def nudged(folder, name):
     """A checkpoint that lies near the tiny one."""
     base, other = random_tensors(CONFIGS[name]), random_tensors(CONFIGS[name], seed=1)
-    return write_checkpoint(folder / "nudged", CONFIGS[name], {key: base[key] + 0.2 * other[key] for key in base})
+    return write_checkpoint(
+        folder / "nudged", CONFIGS[name], {key: base[key] + 0.2 * other[key] for key in base}
+    )
 
 
 def test_divergence_and_agreement_are_those_of_the_two_references(tmp_path, tiny, built):
     folders, prompts = [nudged(tmp_path, "llama"), tiny("llama")], random_prompts(200, 1, 7)
     ours, theirs = (
-        torch.cat([torch.as_tensor(reference.logits(model, prompt))[:-1] for prompt in prompts]).log_softmax(-1)
+        torch.cat(
+            [torch.as_tensor(reference.logits(model, prompt))[:-1] for prompt in prompts]
+        ).log_softmax(-1)
         for model in map(reference.reference_model, folders)
     )
     path = write_lines(tmp_path / "ids.jsonl", prompts)
@@ -102,7 +108,9 @@ def test_embedders_are_compared_by_cosine_and_neighbours(tmp_path, tiny, built):
             pooled = [model(torch.tensor([prompt])).last_hidden_state[0].mean(0) for prompt in PROMPTS]
         vectors.append(torch.nn.functional.normalize(torch.stack(pooled)))
     ours, theirs = ((side @ side.T).topk(11).indices[:, 1:].tolist() for side in vectors)
-    result = evaluated(built(folders[0]), write_lines(tmp_path / "ids.jsonl", PROMPTS), "--against", built(folders[1]))
+    result = evaluated(
+        built(folders[0]), write_lines(tmp_path / "ids.jsonl", PROMPTS), "--against", built(folders[1])
+    )
     assert result["cosine"] == pytest.approx(float((vectors[0] * vectors[1]).sum(1).mean()), abs=1e-4)
     shared = np.mean([len(set(one) & set(other)) / 10 for one, other in zip(ours, theirs, strict=True)])
     assert result["neighbour_overlap"] == pytest.approx(shared) and shared < 1
@@ -114,7 +122,11 @@ def test_classifiers_agree_by_the_names_of_their_labels(tmp_path, tiny, built):
     with torch.no_grad():
         maybe = np.mean([int(model(torch.tensor([prompt])).logits.argmax()) == 1 for prompt in PROMPTS])
     swapped = built(tiny("llama-scores"), labels=("yes", "maybe", "no"))
-    assert evaluated(engine, path, "--against", engine) == {"agreement": 1, "score_difference": 0, "texts": 40}
+    assert evaluated(engine, path, "--against", engine) == {
+        "agreement": 1,
+        "score_difference": 0,
+        "texts": 40,
+    }
     assert 0 < evaluated(engine, path, "--against", swapped)["agreement"] == maybe < 1
 
 

@@ -35,11 +35,17 @@ def results(session, types=None):
     for row, prompt in enumerate(PROMPTS):
         place = slice(-len(prompt), None) if row == 1 else slice(len(prompt))
         ids[row, place], mask[row, place] = prompt, True
-    feeds = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": ids % 2 * bool(types)}
+    feeds = {
+        "input_ids": ids,
+        "attention_mask": mask.astype(np.int64),
+        "token_type_ids": ids % 2 * bool(types),
+    }
     outputs = session.run(None, {given.name: feeds[given.name] for given in session.get_inputs()})
     assert all(np.isfinite(output).all() for output in outputs)
     return {
-        described.name: [rows[real] if output.ndim == 3 else rows for rows, real in zip(output, mask, strict=True)]
+        described.name: [
+            rows[real] if output.ndim == 3 else rows for rows, real in zip(output, mask, strict=True)
+        ]
         for described, output in zip(session.get_outputs(), outputs, strict=True)
     }
 
@@ -47,7 +53,10 @@ def results(session, types=None):
 def assert_matches_engine(session, folder):
     found = results(session)
     with llmc.load(folder) as engine:
-        assert ("scores" in found, "logits" in found) == ("classify" in engine.heads, "logits" in engine.heads)
+        assert ("scores" in found, "logits" in found) == (
+            "classify" in engine.heads,
+            "logits" in engine.heads,
+        )
         close(found["embedding"], engine.embed(PROMPTS))
         if "scores" in found:
             close(found["scores"], engine.classify(PROMPTS))
@@ -69,7 +78,11 @@ def test_a_checkpoint_matches_its_engine(tmp_path, tiny, built, name):
 
 def test_token_types_against_transformers(tmp_path, tiny):
     session = exported(tiny("bert"), tmp_path / "model.onnx", "--head", "scores")
-    assert [given.name for given in session.get_inputs()] == ["input_ids", "attention_mask", "token_type_ids"]
+    assert [given.name for given in session.get_inputs()] == [
+        "input_ids",
+        "attention_mask",
+        "token_type_ids",
+    ]
     model, ids = reference.reference_model(tiny("bert")), [torch.tensor([prompt]) for prompt in PROMPTS]
     expected = [model(input_ids=row, token_type_ids=row % 2).logits[0].detach() for row in ids]
     (scores,) = results(session, types=True).values()
@@ -79,7 +92,9 @@ def test_token_types_against_transformers(tmp_path, tiny):
 def test_a_quantised_engine_with_an_adapter_and_slots(tmp_path, tiny):
     checkpoint = quantized.gptq(desc_act=True, sym=False).write(tmp_path / "checkpoint")
     adapter = write_adapter(tmp_path / "adapter", tiny("llama"))
-    folder = llmc.build(checkpoint, tmp_path / "engine", "cpu", lora=adapter, adapter_slots=1, pooling="first")
+    folder = llmc.build(
+        checkpoint, tmp_path / "engine", "cpu", lora=adapter, adapter_slots=1, pooling="first"
+    )
     assert_matches_engine(exported(folder, tmp_path / "model.onnx"), folder)
 
 
@@ -125,10 +140,15 @@ def test_sentence_transformers_modules(tmp_path, talking, pooling):
     found = results(exported(tmp_path / "checkpoint", tmp_path / "model.onnx", "--head", "embedding"))
     for prompt, vector in zip(PROMPTS, found["embedding"], strict=True):
         ids = torch.tensor([prompt])
-        close(vector, model({"input_ids": ids, "attention_mask": ids * 0 + 1})["sentence_embedding"][0].detach())
+        close(
+            vector,
+            model({"input_ids": ids, "attention_mask": ids * 0 + 1})["sentence_embedding"][0].detach(),
+        )
 
 
-@pytest.mark.parametrize("name", [*each_family("bert"), pytest.param("llama-scores", marks=pytest.mark.models)])
+@pytest.mark.parametrize(
+    "name", [*each_family("bert"), pytest.param("llama-scores", marks=pytest.mark.models)]
+)
 def test_tensorrt_builds_it(tmp_path, tiny, name):
     pytest.importorskip("tensorrt_rtx")
     from llmc.backends.tensorrt import builder, library

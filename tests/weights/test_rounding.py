@@ -41,7 +41,9 @@ def test_the_int4_search_beats_plain_rounding_in_every_group():
     groups = weights().reshape(-1, 32).astype(np.float64)
     step = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1) / -8
     plain, found = np.rint(groups / step).clip(-8, 7) * step, round_trip(weights(), "int4").reshape(-1, 32)
-    plain_error, error = ((np.abs(groups) * (values - groups) ** 2).sum(axis=1) for values in (plain, found))
+    plain_error, error = (
+        (np.abs(groups) * (values - groups) ** 2).sum(axis=1) for values in (plain, found)
+    )
     assert (error <= 1.001 * plain_error).all()
     assert (error / plain_error).mean() < 0.9
 
@@ -69,7 +71,9 @@ def test_a_weight_that_is_not_finite_is_named(format, bad):
 @pytest.mark.parametrize("format", FORMATS)
 def test_rows_are_rounded_once_and_alike_in_any_order(format):
     source, read = Weight.of(weights(700, 512)), []
-    counted = replace(source, rows=lambda start, stop: read.append(stop - start) or source.rows(start, stop))
+    counted = replace(
+        source, rows=lambda start, stop: read.append(stop - start) or source.rows(start, stop)
+    )
     matrix = rounded(Matrix.of("m", counted), format)
     data, scale = matrix.data.read(), matrix.scale.read()
     assert sum(read) == 700

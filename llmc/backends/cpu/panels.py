@@ -62,7 +62,9 @@ class StoredMatrix:
 
 
 class Panels:
-    def __init__(self, matrix: StoredMatrix, arrangement: Arrangement, rounds: bool, memory: Memory) -> None:
+    def __init__(
+        self, matrix: StoredMatrix, arrangement: Arrangement, rounds: bool, memory: Memory
+    ) -> None:
         """`rounds` allows a product to round its input. They are empty until `fillers` have run."""
         self._matrix, self.arrangement = matrix, arrangement
         self._format = matrix.data.dtype.name if matrix.format == "dense" else matrix.format

@@ -71,7 +71,9 @@ class LoadedWeights:
         if isinstance(op, Embed):
             return [self._pack(StoredMatrix(op.format, *parts[2:]))]
         if isinstance(op, FusedLinear):
-            panels = self._pack(StoredMatrix(op.format, parts[1], *parts[3:6]), op.round_input, 1 + op.gated)
+            panels = self._pack(
+                StoredMatrix(op.format, parts[1], *parts[3:6]), op.round_input, 1 + op.gated
+            )
             order = panels.order
             if order is not None and not 0 <= order.min() <= order.max() < width(inputs(node)[0]):
                 raise LlmcError("A matrix reads inputs that it is not given. Build the engine again.")
@@ -79,10 +81,15 @@ class LoadedWeights:
         if isinstance(op, Experts):
             up, down = StoredMatrix(op.format, *parts[2::2]), StoredMatrix(op.format, *parts[3::2])
             experts = width(inputs(node)[1])
-            return [self._pack(up, op.round_input, 2, experts), self._pack(down, op.round_input, 1, experts)]
+            return [
+                self._pack(up, op.round_input, 2, experts),
+                self._pack(down, op.round_input, 1, experts),
+            ]
         return []
 
-    def _pack(self, matrix: StoredMatrix, round_input: int = 0, halves: int = 1, experts: int = 1) -> Panels:
+    def _pack(
+        self, matrix: StoredMatrix, round_input: int = 0, halves: int = 1, experts: int = 1
+    ) -> Panels:
         arrangement = Arrangement(self._panel_outputs, matrix.data.shape[0], halves, experts)
         key = matrix.data, arrangement
         if key not in self._packed:

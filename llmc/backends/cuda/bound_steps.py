@@ -42,7 +42,9 @@ class BoundSteps:
         if gpu.real:
             self._compile_direct_steps()
         shapes = [shape for kind in series for shape in self._worth_capturing(kind)]
-        if full := [shape for shape in shapes if shape.tokens == memory.limits.tokens and not shape.queries]:
+        if full := [
+            shape for shape in shapes if shape.tokens == memory.limits.tokens and not shape.queries
+        ]:
             # A chunk that does not end its prompt wants no output, and fills its step.
             shapes.append(full[0]._replace(logit_count=0, hidden_count=0))
         self._shapes = buckets.by_cost(shapes)

@@ -27,7 +27,9 @@ class Shape(NamedTuple):
         tokens = len(batch.token_ids)
         every_row = len(batch.logit_rows) == tokens and np.array_equal(batch.logit_rows, np.arange(tokens))
         queries = int(np.diff(batch.query_starts).max(initial=0)) if every_row else 0
-        return Shape(tokens, len(batch.context_lens), len(batch.logit_rows), len(batch.hidden_rows), queries)
+        return Shape(
+            tokens, len(batch.context_lens), len(batch.logit_rows), len(batch.hidden_rows), queries
+        )
 
     def holds(self, need: "Shape") -> bool:
         if self.tokens < need.tokens or self.sequences < need.sequences:

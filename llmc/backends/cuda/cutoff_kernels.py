@@ -170,7 +170,9 @@ def end_search(
     limit = tl.full((), INFINITY, tl.float32)
     if _searches(settings, BY_MASS):
         tallies += row * PASSES * PARTS * 16
-        limit = _as_gap(_found_by(PASSES - 1, tallies, found + row * PASSES, settings, BY_MASS, PARTS, WIDE))
+        limit = _as_gap(
+            _found_by(PASSES - 1, tallies, found + row * PASSES, settings, BY_MASS, PARTS, WIDE)
+        )
     temperature, min_p = read_float(settings, TEMPERATURE), read_float(settings, MIN_P)
     if BY_MASS:
         limit = tl.minimum(limit, tl.load(cutoffs + 2 * row + 1))

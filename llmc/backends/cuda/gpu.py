@@ -23,7 +23,9 @@ _stream_lock = threading.Lock()
 
 
 class Gpu:
-    def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers = ALONE) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers = ALONE
+    ) -> None:
         self.real, self.peers = not INTERPRETED, peers
         self.captures = self.real and peers.capturable
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -43,7 +45,9 @@ class Gpu:
                 f"torch {torch.__version__} {why}. For this machine run: {rebuild}"
             )
         if options.gpu_index >= torch.cuda.device_count():
-            raise LlmcError(f"There is no GPU {options.gpu_index}: {torch.cuda.device_count()} are visible.")
+            raise LlmcError(
+                f"There is no GPU {options.gpu_index}: {torch.cuda.device_count()} are visible."
+            )
         self.device = torch.device("cuda", options.gpu_index)
         major, minor = torch.cuda.get_device_capability(self.device)
         needed = 89 if manifest.kv_dtype == "fp8" else 80

@@ -126,7 +126,9 @@ class Sampler:
 
         def fill(output: StepOutput) -> None:
             output.tokens = tokens.tolist()
-            output.logprobs = {row: top for row, top in logprobs.by_row().items() if output.tokens[row] >= 0}
+            output.logprobs = {
+                row: top for row, top in logprobs.by_row().items() if output.tokens[row] >= 0
+            }
 
         return fill
 

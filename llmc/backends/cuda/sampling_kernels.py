@@ -105,7 +105,9 @@ def choose(
     before = row - 1
     draft = tl.load(drafts + before, before >= 0, -1)
     while draft >= 0:
-        token = tl.where(_token_of(before, scores, candidates, given, PARTS, WIDE) == draft, token, REJECTED)
+        token = tl.where(
+            _token_of(before, scores, candidates, given, PARTS, WIDE) == draft, token, REJECTED
+        )
         before -= 1
         draft = tl.load(drafts + before, before >= 0, -1)
     tl.store(sampled + row, token)

@@ -64,7 +64,9 @@ class Uploader:
                 values = values.view(np.int32)
             target = words[place]
             target[: len(values)] = values
-            target[len(values) :] = len(batch.token_ids) if name == "query_starts" else _PADDING.get(name, 0)
+            target[len(values) :] = (
+                len(batch.token_ids) if name == "query_starts" else _PADDING.get(name, 0)
+            )
         tables = words[layout.table_start :].reshape(columns, len(layout.tables), layout.shape.sequences)
         for index, name in enumerate(layout.tables):
             tables[:, index, :count] = getattr(batch, name).T

@@ -55,7 +55,9 @@ class HostExecutor(ABC):
 
     def check_weights_fit(self, graph: ir.Graph) -> None:
         if weight_bytes(graph) > (free := free_host_bytes() // self.peers.sharing):
-            raise out_of_memory("The model", weight_bytes(graph), free, "Build with --quantize int8 or int4")
+            raise out_of_memory(
+                "The model", weight_bytes(graph), free, "Build with --quantize int8 or int4"
+            )
 
     def set_limits(self, default_pool_bytes: int | None = None) -> None:
         """The host is shared with everything else, so an engine sizes itself from half of what is free."""

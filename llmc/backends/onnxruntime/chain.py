@@ -18,8 +18,12 @@ Link = Callable[[Mapping[str, Array], Mapping[str, int]], dict[str, Array]]
 
 
 class SessionChain:
-    def __init__(self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, peers: Peers) -> None:
-        parts = partition(graph, lambda node: None if isinstance(op_of(node), Collective) else "onnxruntime")
+    def __init__(
+        self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, peers: Peers
+    ) -> None:
+        parts = partition(
+            graph, lambda node: None if isinstance(op_of(node), Collective) else "onnxruntime"
+        )
         self.sessions: list[Session] = []
         self._outputs = list(Signature.of(graph).results)
         self._links: list[tuple[Link, list[str]]] = []  # each with the values that nothing reads after it

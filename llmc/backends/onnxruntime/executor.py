@@ -23,7 +23,9 @@ _GPU_CACHE_BYTES = 4 << 30
 
 
 class OrtExecutor(HostExecutor):
-    def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers, on_gpu: bool) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, options: LoadOptions, peers: Peers, on_gpu: bool
+    ) -> None:
         if options.device is not None and (options.device != "cpu") != on_gpu:
             raise LlmcError(f"An engine for {manifest.target} cannot run on device {options.device}.")
         folder = manifest.rank_folder(folder, peers.rank)

@@ -43,7 +43,11 @@ def divide(batch: Batch, costs: Costs) -> list[Run]:
         return [Run(feeds, None)]
     lengths = np.diff(batch.query_starts)
     groups = _group(lengths.tolist(), batch.context_lens.tolist(), costs)
-    return [Run(feeds, None)] if len(groups) == 1 else [_select(feeds, lengths, np.sort(group)) for group in groups]
+    return (
+        [Run(feeds, None)]
+        if len(groups) == 1
+        else [_select(feeds, lengths, np.sort(group)) for group in groups]
+    )
 
 
 def _group(lengths: list[int], contexts: list[int], costs: Costs) -> list[list[int]]:
@@ -52,7 +56,9 @@ def _group(lengths: list[int], contexts: list[int], costs: Costs) -> list[list[i
 
     groups: list[list[int]] = []
     longest = widest = useful = 0
-    for length, context, index in sorted(zip(lengths, contexts, range(len(lengths)), strict=True), reverse=True):
+    for length, context, index in sorted(
+        zip(lengths, contexts, range(len(lengths)), strict=True), reverse=True
+    ):
         useful += cost(length, context)
         widest = max(widest, context)
         if not groups or (len(groups[-1]) + 1) * cost(longest, widest) - useful > costs.run:
@@ -73,5 +79,8 @@ def _select(feeds: dict[str, Array], lengths: Array, sequences: Array) -> Run:
     }
     part = {name: feeds[name][places[dims[0]]] for name, dims in BATCH_INPUTS.items() if dims[0] in places}
     part["query_starts"] = np.concatenate([[0], np.cumsum(lengths[sequences])])
-    part["logit_rows"], part["hidden_rows"] = renumbered[part["logit_rows"]], renumbered[part["hidden_rows"]]
+    part["logit_rows"], part["hidden_rows"] = (
+        renumbered[part["logit_rows"]],
+        renumbered[part["hidden_rows"]],
+    )
     return Run(part, places)

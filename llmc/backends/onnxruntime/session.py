@@ -25,13 +25,16 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class Session:
-    def __init__(self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alone: bool = True) -> None:
+    def __init__(
+        self, graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alone: bool = True
+    ) -> None:
         """Lowers `graph` in place. Its weights lie in `folder`. Unless `alone`, it is one piece of many."""
         self._device = ("cuda", options.gpu_index) if on_gpu else ("cpu", 0)
         signature = Signature.of(graph)
         # Each pool's group, and the rows that one of its blocks has once it is lowered.
         self._pools = {
-            name: (cache.group, math.prod(Spec.of(cache.value).shape[1:4])) for name, cache in signature.caches.items()
+            name: (cache.group, math.prod(Spec.of(cache.value).shape[1:4]))
+            for name, cache in signature.caches.items()
         }
         self._outputs = {name: Spec.of(value) for name, value in signature.results.items()}
         lower(graph, "onnxruntime")
@@ -67,7 +70,10 @@ class Session:
 
     def run(self, feeds: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
         """`feeds` may hold more than the graph takes. `sizes` gives the outputs' symbolic sizes."""
-        held = {name: np.ascontiguousarray(feeds[name], spec.dtype.numpy()) for name, spec in self._inputs.items()}
+        held = {
+            name: np.ascontiguousarray(feeds[name], spec.dtype.numpy())
+            for name, spec in self._inputs.items()
+        }
         binding = self._kept_binding or self._bind_state()
         if self._alone:  # a binding keeps its arrays alive, which a hundred pieces could not afford
             self._kept_binding = binding
@@ -112,7 +118,9 @@ def _open(graph: ir.Graph, folder: Path, on_gpu: bool, options: LoadOptions, alo
     weights = np.memmap(folder / WEIGHTS_FILE, mode="r")
     settings.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    provider = (_CUDA, {"device_id": options.gpu_index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
+    provider = (
+        (_CUDA, {"device_id": options.gpu_index, "use_tf32": 0}) if on_gpu else "CPUExecutionProvider"
+    )
     model = ir.to_proto(as_model(graph)).SerializeToString()
     session = ort.InferenceSession(model, settings, providers=[provider], enable_fallback=False)
     if on_gpu and session.get_providers()[0] != _CUDA:

@@ -20,7 +20,9 @@ from llmc.base.errors import LlmcError
 from llmc.base.processes import Watchdog
 from llmc.weights.recipes import Array
 
-SILENT_SECONDS = 30.0  # workers speak every second, so this means a frozen process or a machine that has gone
+SILENT_SECONDS = (
+    30.0  # workers speak every second, so this means a frozen process or a machine that has gone
+)
 _TICK = 0.1
 _GRACE = 0.5
 
@@ -46,7 +48,9 @@ class Driver:
         except BaseException:
             self._kill()
             raise
-        self._listeners = [threading.Thread(target=self._listen, args=[rank], daemon=True) for rank in self._ranks]
+        self._listeners = [
+            threading.Thread(target=self._listen, args=[rank], daemon=True) for rank in self._ranks
+        ]
         self._watcher = threading.Thread(target=self._watch, name="llmc-ranks", daemon=True)
         for thread in (*self._listeners, self._watcher):
             thread.start()
@@ -59,7 +63,9 @@ class Driver:
             members = [replace(member, rank=rank, local_rank=rank) for rank in self._ranks]
         self._store = store = open_store(member, driver=True)
         if store.add("engines", 1) > 1:
-            raise LlmcError("Under torchrun a script can load one engine of several ranks, once. Start another run.")
+            raise LlmcError(
+                "Under torchrun a script can load one engine of several ranks, once. Start another run."
+            )
         for own in filter(None, members):
             self._workers[own.rank] = start_worker(folder, own)
             self._watchdogs.append(Watchdog(self._workers[own.rank].pid, os.getpid()))
@@ -73,7 +79,9 @@ class Driver:
         try:
             return Link(store, count, count, member.loopback)
         except RuntimeError as error:
-            cause = f"The ranks cannot connect ({error}). Name a network that they share in GLOO_SOCKET_IFNAME."
+            cause = (
+                f"The ranks cannot connect ({error}). Name a network that they share in GLOO_SOCKET_IFNAME."
+            )
             raise LlmcError(self._fault() or cause) from None
 
     def ask(self, command: Message) -> Callable[[], list[Message]]:
@@ -128,16 +136,24 @@ class Driver:
     def _watch(self) -> None:
         while not self.ended:
             time.sleep(_TICK)
-            for rank in self._ranks if self._loaded else ():  # counted in ticks, which stop while this process does
+            for rank in (
+                self._ranks if self._loaded else ()
+            ):  # counted in ticks, which stop while this process does
                 self._silence[rank] += _TICK
             if self._fault() and not self.ended:
-                time.sleep(_GRACE)  # a death makes the other ranks fail too, and their reports may come first
+                time.sleep(
+                    _GRACE
+                )  # a death makes the other ranks fail too, and their reports may come first
                 advice = " The engine has stopped: load it again." if self._loaded else ""
                 self._end(f"{self._fault()}{advice}", status=1)
 
     def _fault(self) -> str | None:
-        statuses = {rank: status for rank, worker in self._workers.items() if (status := worker.poll()) is not None}
-        if (dead := next(iter([*self._lost, *statuses]), None)) is not None:  # the first lost, since others follow
+        statuses = {
+            rank: status for rank, worker in self._workers.items() if (status := worker.poll()) is not None
+        }
+        if (
+            dead := next(iter([*self._lost, *statuses]), None)
+        ) is not None:  # the first lost, since others follow
             how = f" ({_explain(statuses[dead])})" if dead in statuses else ", or its connection broke"
             return f"Rank {dead} died{how}."
         if (longest := max(self._silence)) > SILENT_SECONDS:

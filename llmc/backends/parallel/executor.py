@@ -17,12 +17,16 @@ from llmc.weights.recipes import Array
 
 def open_ranks(folder: Path, manifest: Manifest, options: LoadOptions) -> "ParallelExecutor":
     member = torchrun_membership(manifest)
-    place(folder, manifest, options, member or Membership(0, 0, manifest.ranks, "", 0))  # refuse before any starts
+    place(
+        folder, manifest, options, member or Membership(0, 0, manifest.ranks, "", 0)
+    )  # refuse before any starts
     return ParallelExecutor(folder, manifest, options, member)
 
 
 class ParallelExecutor:
-    def __init__(self, folder: Path, manifest: Manifest, options: LoadOptions, member: Membership | None) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, options: LoadOptions, member: Membership | None
+    ) -> None:
         from llmc.backends.parallel.driver import Driver
 
         self._shards = manifest.tp
@@ -49,7 +53,9 @@ class ParallelExecutor:
 
         def result() -> StepOutput:
             stages = wait()[:: self._shards]
-            logprobs = {row: dict(top) for row, top in stages[-1].pop("logprobs")}  # JSON has no integer keys
+            logprobs = {
+                row: dict(top) for row, top in stages[-1].pop("logprobs")
+            }  # JSON has no integer keys
             output = StepOutput(**stages[-1], logprobs=logprobs)
             if taps := [stage["taps"] for stage in stages if stage["taps"] is not None]:
                 output.taps = np.concatenate(taps)

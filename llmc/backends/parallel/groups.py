@@ -22,12 +22,16 @@ T = TypeVar("T")
 class Groups(Peers):
     """The stage's ranks are torch's default group. A pair of ranks joins each shard to itself in the next stage."""
 
-    def __init__(self, store: distributed.Store, member: Membership, manifest: Manifest, placement: Placement) -> None:
+    def __init__(
+        self, store: distributed.Store, member: Membership, manifest: Manifest, placement: Placement
+    ) -> None:
         stage, shard = divmod(member.rank, manifest.tp)
         self.rank, self.sharing, self.sends = member.rank, placement.sharing, stage + 1 < manifest.pp
         self.capturable = placement.nccl or manifest.tp == 1
         self._store, self._ranks, self._rounds = store, manifest.ranks, count()
-        self._device = torch.device("cuda", placement.options.gpu_index) if placement.nccl else torch.device("cpu")
+        self._device = (
+            torch.device("cuda", placement.options.gpu_index) if placement.nccl else torch.device("cpu")
+        )
         if placement.nccl:
             torch.cuda.set_device(self._device)
 
@@ -36,7 +40,9 @@ class Groups(Peers):
         if manifest.tp > 1:
             own = distributed.PrefixStore(f"stage/{stage}", store)
             backend = "nccl" if placement.nccl else "gloo"
-            distributed.init_process_group(backend, store=own, rank=shard, world_size=manifest.tp, timeout=PATIENCE)
+            distributed.init_process_group(
+                backend, store=own, rank=shard, world_size=manifest.tp, timeout=PATIENCE
+            )
             distributed.all_reduce(probe)
         if stage:
             self._before = self._pair(member.rank - manifest.tp, 1)

@@ -22,7 +22,9 @@ def host_store() -> tuple[distributed.Store, int]:
     """A store and its port. Left to itself, torch would listen on every interface."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    return distributed.TCPStore(LOOPBACK, port, None, True, PATIENCE, master_listen_fd=listener.detach()), port
+    return distributed.TCPStore(
+        LOOPBACK, port, None, True, PATIENCE, master_listen_fd=listener.detach()
+    ), port
 
 
 def open_store(member: Membership, driver: bool) -> distributed.Store:
@@ -48,7 +50,9 @@ class Link:
             settings = distributed.ProcessGroupGloo._Options()
             settings._devices = [distributed.ProcessGroupGloo.create_device(interface=loopback_interface())]
             settings._timeout = _CONNECTING
-        self._group = distributed.ProcessGroupGloo(distributed.PrefixStore("link", store), member, ranks + 1, settings)
+        self._group = distributed.ProcessGroupGloo(
+            distributed.PrefixStore("link", store), member, ranks + 1, settings
+        )
 
     def send(self, member: int, encoded: Array) -> Callable[[], None]:
         """Starts at once. The returned function waits, and must be kept until the message has been received."""

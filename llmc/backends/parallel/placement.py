@@ -54,5 +54,7 @@ def _advice(folder: Path, manifest: Manifest, member: Membership, gpus: int) -> 
         changes = dict.fromkeys(("dtype", "gpu_arch", "tp", "pp"))
         return f"For this machine run: {manifest.rebuild_command(folder, target='cpu', **changes)}"
     shards, stages = layouts(load_graph(manifest.rank_folder(folder, member.rank)))
-    fitting = ", ".join(f"--tp {tp} --pp {min(gpus // tp, stages)}" for tp in reversed(shards) if tp <= gpus)
+    fitting = ", ".join(
+        f"--tp {tp} --pp {min(gpus // tp, stages)}" for tp in reversed(shards) if tp <= gpus
+    )
     return f"Start it on more machines with torchrun, or build a layout that fits: {fitting}."

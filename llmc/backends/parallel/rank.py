@@ -76,7 +76,9 @@ class Rank:
         self._answers.put(self._open(**self._commands.get()))
         while True:
             command = self._commands.get()
-            self._answers.put(self._step(**command) if "batch" in command else self._load_adapter(**command))
+            self._answers.put(
+                self._step(**command) if "batch" in command else self._load_adapter(**command)
+            )
 
     def _open(self, options: Message, files: Message) -> Answer:
         folder, manifest, member = self._folder, self._manifest, self._member
@@ -100,7 +102,9 @@ class Rank:
             self._room.release()
             if self._member.rank % self._manifest.tp:  # a stage's shards all have the same output
                 return {}
-            return vars(output) | {"logprobs": [(row, list(top.items())) for row, top in output.logprobs.items()]}
+            return vars(output) | {
+                "logprobs": [(row, list(top.items())) for row, top in output.logprobs.items()]
+            }
 
         return answer
 

@@ -32,7 +32,9 @@ class SampleGraph:
         x = Norm("rms", EPS)(stream, self._gains("input_layernorm"))
         x = self._product(self._attention(x, FLOAT8 if fp8_cache else self._dtype), "o_proj")
         x, stream = AddNorm("rms", EPS).node(x, stream, self._gains("post_attention_layernorm")).outputs
-        gate, up = Split((FEED_FORWARD, FEED_FORWARD)).node(self._product(x, "gate_proj", "up_proj")).outputs
+        gate, up = (
+            Split((FEED_FORWARD, FEED_FORWARD)).node(self._product(x, "gate_proj", "up_proj")).outputs
+        )
         x = self._product(Activation("silu")(gate, up), "down_proj")
         x = AddNorm("rms", EPS)(x, stream, self._gains("norm"))
         add_output(self._product(x, "lm_head"), "logits")

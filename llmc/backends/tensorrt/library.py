@@ -90,12 +90,16 @@ def choose_library(gpu_arch: str | None) -> tuple[Library, list[int]]:
     for name in [only] if only else LIBRARIES:
         library, oldest = installed(name), LIBRARIES[name][1]
         if library is None:
-            reasons.append(f"{name} is not installed; that is llmc's `{name}` extra: {_INSTALL.format(name)}.")
+            reasons.append(
+                f"{name} is not installed; that is llmc's `{name}` extra: {_INSTALL.format(name)}."
+            )
         elif tuple(map(int, library.version.split(".")[:2])) < oldest:
             reasons.append(f"{library} is older than {oldest[0]}.{oldest[1]}: {_INSTALL.format(name)}.")
         elif library.rtx:
             known = library.trt.ComputeCapability.__members__
-            able = sorted(int(known[key]) for key in known if key.startswith("SM") and int(known[key]) >= 80)
+            able = sorted(
+                int(known[key]) for key in known if key.startswith("SM") and int(known[key]) >= 80
+            )
             if wanted is None or wanted in able:
                 return library, [wanted] if wanted else able
             reasons.append(f"{library} builds for {gpu_names(able)}, not {gpu_arch}.")
@@ -106,7 +110,9 @@ def choose_library(gpu_arch: str | None) -> tuple[Library, list[int]]:
             reasons.append(
                 f"{library} builds only for the GPU it runs on, which is {f'sm_{here}' if here else 'none'}."
             )
-    raise LlmcError(f"No TensorRT can build this engine here. {' '.join(reasons)} --target cuda needs no TensorRT.")
+    raise LlmcError(
+        f"No TensorRT can build this engine here. {' '.join(reasons)} --target cuda needs no TensorRT."
+    )
 
 
 def matching_library(folder: Path, manifest: Manifest, capability: int | None) -> Library:

@@ -75,7 +75,9 @@ def disagreement(actual: list[Tensors], expected: list[Tensors], manifest: Manif
             if not error <= tolerance:
                 if not got[name].any():
                     return f"after a {step} step, {name} was not written"
-                return f"after a {step} step, {name} is off by {error:.1%}, where {tolerance:.1%} is allowed"
+                return (
+                    f"after a {step} step, {name} is off by {error:.1%}, where {tolerance:.1%} is allowed"
+                )
     return None
 
 

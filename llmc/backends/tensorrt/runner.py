@@ -110,7 +110,9 @@ def _listener(trt: Any) -> Any:
     class Listener(trt.IDebugListener):
         targets: Tensors
 
-        def process_debug_tensor(self, at: int, where: Any, dtype: Any, shape: Any, name: str, stream: int) -> None:
+        def process_debug_tensor(
+            self, at: int, where: Any, dtype: Any, shape: Any, name: str, stream: int
+        ) -> None:
             target = self.targets[name]
             with on_stream(stream):
                 target.copy_(tensor_at(at, target.dtype, target.shape))

@@ -31,7 +31,11 @@ class Runner(Protocol):
     scratch_bytes: int
 
     def run(
-        self, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], taps: Mapping[str, Tensor], scratch: Tensor
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        taps: Mapping[str, Tensor],
+        scratch: Tensor,
     ) -> None:
         """Queue the engine on torch's current stream. `taps` are to receive copies of its debug tensors."""
 
@@ -80,7 +84,9 @@ class Contiguous(Op):
         outputs[0].copy_(x)
 
 
-def put_engine(binding: Binding, inputs: Sequence[Any], outputs: Sequence[ir.Value], before: ir.Node) -> ir.Node:
+def put_engine(
+    binding: Binding, inputs: Sequence[Any], outputs: Sequence[ir.Value], before: ir.Node
+) -> ir.Node:
     """Add an Engine node that takes over `outputs`."""
     made = [ir.val(None, value.dtype, value.shape) for value in outputs]
     attributes = {"binding": json.dumps(vars(binding))}

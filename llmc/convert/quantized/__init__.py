@@ -12,7 +12,12 @@ from llmc.graphs.config import Config
 from llmc.graphs.source import ShapesOnly
 from llmc.weights.recipes import Weight
 
-_READERS = {"gptq": GptqCheckpoint, "awq": AwqCheckpoint, "fp8": Fp8Checkpoint, "compressed": CompressedCheckpoint}
+_READERS = {
+    "gptq": GptqCheckpoint,
+    "awq": AwqCheckpoint,
+    "fp8": Fp8Checkpoint,
+    "compressed": CompressedCheckpoint,
+}
 
 
 def open_checkpoint(folder: Path, config: Config, tensors: dict[str, Weight]) -> Checkpoint:

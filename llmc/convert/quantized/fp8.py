@@ -33,14 +33,20 @@ class Fp8Checkpoint(Checkpoint):
         if data.dtype != FLOAT8:
             return super().matrix(module, shape)
         if calibrated := self._named(module, _INPUT_SCALES):
-            self._scales(calibrated)  # unused: a product that rounds its input measures each token, and never clips
+            self._scales(
+                calibrated
+            )  # unused: a product that rounds its input measures each token, and never clips
         name = self._named(module, _WEIGHT_SCALES) or f"{module}.weight_scale"
         matrix = replace(Matrix.of(module, data), format="fp8", round_input=self.scheme.round_input)
         if self.scheme.block:
             height, width = self.scheme.block
             blocks = (-(-shape[0] // height), -(-shape[1] // width))
             stored = self.claim(name).shape
-            if stored == blocks or stored not in ((1,), (1, 1), (shape[0], 1)):  # a checkpoint may mix the kinds
+            if stored == blocks or stored not in (
+                (1,),
+                (1, 1),
+                (shape[0], 1),
+            ):  # a checkpoint may mix the kinds
                 return matrix.with_blocks(Weight.of(self._checked(name, blocks)), height, width)
         scales = self._scales(name, shape[0]).reshape(-1, 1)
         return replace(matrix, scale=Weight.of(np.broadcast_to(scales, (shape[0], 1))))
@@ -53,11 +59,15 @@ class Fp8Checkpoint(Checkpoint):
                 # Queries and probabilities are never rounded, so their scales have no use.
                 for half in match["kind"] if match["kind"] in ("k", "v", "kv") else "":
                     if found.setdefault(match["module"], {}).setdefault(half, scale) != scale:
-                        raise LlmcError(f"Tensor {name} in {self.where} contradicts another scale of the same cache.")
+                        raise LlmcError(
+                            f"Tensor {name} in {self.where} contradicts another scale of the same cache."
+                        )
         for module, scales in found.items():
             if len(scales) == 1:
                 missing = "v" if "k" in scales else "k"
-                raise LlmcError(f"Tensor {module}.{missing}_scale is missing from {self.where}, which has the other.")
+                raise LlmcError(
+                    f"Tensor {module}.{missing}_scale is missing from {self.where}, which has the other."
+                )
         return {module: (scales["k"], scales["v"]) for module, scales in found.items()}
 
     def _named(self, module: str, spellings: tuple[str, ...]) -> str | None:
@@ -68,7 +78,9 @@ class Fp8Checkpoint(Checkpoint):
         shape = self.claim(name).shape
         if shape not in ((1,), (1, 1), (channels,), (channels, 1)):
             wanted = f"one scale, or one for each of {channels} outputs" if channels > 1 else "one scale"
-            raise LlmcError(f"Tensor {name} in {self.where} has the shape {list(shape)}; llmc needs {wanted}.")
+            raise LlmcError(
+                f"Tensor {name} in {self.where} has the shape {list(shape)}; llmc needs {wanted}."
+            )
         return self._checked(name, shape)
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> Array:

@@ -13,7 +13,9 @@ from llmc.weights.matrix import Matrix, unpack_nibbles
 from llmc.weights.recipes import Array, Weight
 
 _UINT8 = np.dtype(np.uint8)
-_AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight neighbouring outputs lies in their word
+_AWQ_NIBBLES = np.array(
+    [0, 4, 1, 5, 2, 6, 3, 7]
+)  # where each of eight neighbouring outputs lies in their word
 
 
 class PackedCheckpoint(Checkpoint):
@@ -43,11 +45,17 @@ class PackedCheckpoint(Checkpoint):
     def _words(self, name: str, rows: int, columns: int) -> Weight:
         words = self.claim(name, (rows, columns))
         if words.dtype != np.int32:
-            raise LlmcError(f"Tensor {name} in {self.where} is {words.dtype}, but {self.scheme.method} packs int32.")
+            raise LlmcError(
+                f"Tensor {name} in {self.where} is {words.dtype}, but {self.scheme.method} packs int32."
+            )
         return words
 
     def _turned(
-        self, stored: Weight, shape: tuple[int, int], dtype: np.dtype, cut: Callable[[Array, int, int], Array]
+        self,
+        stored: Weight,
+        shape: tuple[int, int],
+        dtype: np.dtype,
+        cut: Callable[[Array, int, int], Array],
     ) -> Weight:
         """A weight whose rows `cut` makes from columns of `stored`."""
 
@@ -111,7 +119,9 @@ class GptqCheckpoint(PackedCheckpoint):
         if self.scheme.reordered or self.scheme.per_module or f"{module}.g_idx" in self.tensors:
             groups = self.claim(f"{module}.g_idx", (inputs,)).read()
             if groups.dtype.kind != "i" or groups.min() < 0 or groups.max() >= count:
-                raise LlmcError(f"Tensor {module}.g_idx in {self.where} must hold group numbers below {count}.")
+                raise LlmcError(
+                    f"Tensor {module}.g_idx in {self.where} must hold group numbers below {count}."
+                )
 
         def cut(words: Array, start: int, stop: int) -> Array:
             return split_words(words[:, start:stop].T, bits)[:, :inputs]

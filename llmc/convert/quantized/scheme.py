@@ -8,7 +8,13 @@ from llmc.base.errors import LlmcError
 from llmc.base.files import read_json
 from llmc.graphs.config import Config
 
-_COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision")
+_COMPRESSED_FORMATS = (
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "mixed-precision",
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,9 @@ def read_scheme(folder: Path, config: Config) -> Scheme | None:
     scheme, path = _METHODS[method](section), folder / "quantize_config.json"
     # transformers reads one file and GPTQModel the other, and nothing in the tensors tells the formats apart.
     if method == "gptq" and path.exists() and _read_side_file(path).zero_offset != scheme.zero_offset:
-        raise LlmcError(f"{config.where} and {path} differ in `checkpoint_format`. Correct the one that is wrong.")
+        raise LlmcError(
+            f"{config.where} and {path} differ in `checkpoint_format`. Correct the one that is wrong."
+        )
     return scheme
 
 
@@ -154,7 +162,9 @@ def _check_fp8(config: Config, key: str, strategies: tuple[str, ...]) -> None:
     arguments = config.section(key)
     if (arguments.get("type"), arguments.get("num_bits")) != ("float", 8):
         found = {name: arguments.get(name) for name in ("type", "num_bits")}
-        Config({key: found}, config.where, config.path).refuse(key, "8-bit floats, or weights that are integers")
+        Config({key: found}, config.where, config.path).refuse(
+            key, "8-bit floats, or weights that are integers"
+        )
     arguments.choice("strategy", strategies, "tensor")
     if not arguments.flag("symmetric", True):
         arguments.refuse("symmetric", "true")
@@ -195,4 +205,8 @@ _METHODS: dict[str, Callable[[Config], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
 }
-SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}

@@ -34,7 +34,9 @@ class QuantizedShapes(ShapesOnly):
         return matrix.with_codes(f"int{scheme.bits}", matrix.data, scale, zero, groups)
 
     def _ignores(self, module: str) -> bool:
-        return any(fnmatchcase(f".{module}.", f"*{_wildcards(pattern)}*") for pattern in self.scheme.ignored)
+        return any(
+            fnmatchcase(f".{module}.", f"*{_wildcards(pattern)}*") for pattern in self.scheme.ignored
+        )
 
 
 def _wildcards(pattern: str) -> str:

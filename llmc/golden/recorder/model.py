@@ -85,7 +85,9 @@ class Reference:
         models = [self._model, *([self._classifier] if self._request["head"] == "eos_classifier" else [])]
         modules = [(name, module) for model in models for name, module in model.named_modules()]
         for _, module in modules:
-            if hasattr(module, "base_layer") and hasattr(module, "merge"):  # PEFT's, which a build merges first
+            if hasattr(module, "base_layer") and hasattr(
+                module, "merge"
+            ):  # PEFT's, which a build merges first
                 module.merge()
         for name, module in modules:
             if "Norm" not in type(module).__name__:  # an engine keeps their weights in float32
@@ -99,7 +101,9 @@ class Reference:
     def _forward(self, kept: list[int], **inputs: Any) -> torch.Tensor:
         """The model's first output. No cache is used, so that the reference shares no fault with a cached path."""
         self._kept = kept
-        batch = {name: torch.as_tensor(values, device=self._device)[None] for name, values in inputs.items()}
+        batch = {
+            name: torch.as_tensor(values, device=self._device)[None] for name, values in inputs.items()
+        }
         shape = next(iter(batch.values())).shape[:2]
         mask = torch.ones(shape, dtype=torch.long, device=self._device)
         no_cache = {"use_cache": False} if self._request["causal"] else {}

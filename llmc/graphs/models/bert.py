@@ -23,7 +23,9 @@ def embeddings(module: Module, config: Config, eps: float, types: int, padding: 
     """
     tracer = module.tracer
     if tracer.max_seq_len > config.context:
-        raise LlmcError(f"This model has learned {config.context} positions, so --max-seq-len can be no more.")
+        raise LlmcError(
+            f"This model has learned {config.context} positions, so --max-seq-len can be no more."
+        )
     x = module["word_embeddings"].embed(config, tap=False)
     rows = config.context if padding is None else padding + 1 + config.context
     positions = module["position_embeddings"].projection(rows, config.hidden, "whole")
@@ -36,7 +38,9 @@ def embeddings(module: Module, config: Config, eps: float, types: int, padding: 
     elif types:
         table = module["token_type_embeddings"].projection(types, config.hidden, "whole")
         x = add(x, tracer.look_up(table, "token_types"))
-    return module.output(module["LayerNorm"].layer_norm(add(x, tracer.look_up(positions, "positions")), eps))
+    return module.output(
+        module["LayerNorm"].layer_norm(add(x, tracer.look_up(positions, "positions")), eps)
+    )
 
 
 def _plus_row(table: Projection, row: Weight, dtype: np.dtype) -> Projection:

@@ -52,7 +52,9 @@ def decoder(
 
 
 def llama(model: Module, config: Config) -> Value:
-    config.unsupported("rope_interleaved")  # transformers ignores it, and the trainer that wrote it does not
+    config.unsupported(
+        "rope_interleaved"
+    )  # transformers ignores it, and the trainer that wrote it does not
     bias = config.flag("attention_bias")
     return decoder(model, config, mlp(config, config.flag("mlp_bias")), qkv_bias=bias, output_bias=bias)
 

@@ -27,7 +27,9 @@ def modernbert(model: Module, config: Config) -> Value:
         layer = model[f"layers.{index}"]
         normed = _norm(layer["attn_norm"], x, config) if index else x
         q, k, v = stacked(layer["attn.Wqkv"], normed, heads.widths, bias)
-        mixed = attend(layer["attn"], q, k, v, heads, local if window else full, window=window, causal=False)
+        mixed = attend(
+            layer["attn"], q, k, v, heads, local if window else full, window=window, causal=False
+        )
         x = add(x, layer["attn.Wo"].linear(mixed, config.hidden, "row", bias))
         gate, up = stacked(layer["mlp.Wi"], _norm(layer["mlp_norm"], x, config), (inner, inner), mlp_bias)
         x = layer.output(add(x, layer["mlp.Wo"].linear(function(gate, up), config.hidden, "row", mlp_bias)))

@@ -15,7 +15,9 @@ def phi3(model: Module, config: Config) -> Value:
     inner = config.size("intermediate_size")
     angles = rotary(model, config, heads.dim, partial=1.0)
     x = model["embed_tokens"].embed(config)
-    for layer, window in zip(model["layers"].repeat(config.layers), mistral.one_window(config), strict=True):
+    for layer, window in zip(
+        model["layers"].repeat(config.layers), mistral.one_window(config), strict=True
+    ):
         attention, mlp = layer["self_attn"], layer["mlp"]
         q, k, v = stacked(attention["qkv_proj"], layer["input_layernorm"].rms_norm(x, eps), heads.widths)
         mixed = attend(attention, q, k, v, heads, angles, window=window)

@@ -36,7 +36,9 @@ def transform_model(
         verify(graph, "quantising the cache")
 
 
-def rank_graphs(graph: ir.Graph, options: BuildOptions, adapter: Adapter | None) -> Iterator[tuple[int, ir.Graph]]:
+def rank_graphs(
+    graph: ir.Graph, options: BuildOptions, adapter: Adapter | None
+) -> Iterator[tuple[int, ir.Graph]]:
     """Each rank's number and finished graph. With one rank that is `graph` itself, changed in place."""
     if options.tp * options.pp > 1:
         _check_layout(graph, options)

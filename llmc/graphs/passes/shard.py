@@ -133,7 +133,9 @@ def _heads(node: ir.Node, op: Attention | PagedAttention, first: int, last: int)
     if isinstance(op, PagedAttention) and (cache := rest[1]) is not None:
         blocks, halves, _, *block = Spec.of(cache).shape
         cache.shape = ir.Shape([blocks, halves, kv_last - kv_first, *block])
-    narrowed = changed(op, heads=last - first, kv_heads=kv_last - kv_first).node(q, k, v, *rest, before=node)
+    narrowed = changed(op, heads=last - first, kv_heads=kv_last - kv_first).node(
+        q, k, v, *rest, before=node
+    )
     replace(node.outputs[1:], narrowed.outputs[1:])
     return narrowed.outputs[0]
 

@@ -80,7 +80,9 @@ class PagedAttention(CachedHeads, Op):
             prefill(self, outputs[0], scratch, *inputs)
         decode(self, outputs[0], scratch, *inputs, **how)
 
-    def _launch_balanced(self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, **how: Any) -> None:
+    def _launch_balanced(
+        self, outputs: Sequence[Tensor], scratch: Tensor, *inputs: Any, **how: Any
+    ) -> None:
         from llmc.ops.attention.balanced import balanced
 
         balanced(self, outputs[0], scratch, *inputs, **how)

@@ -99,7 +99,9 @@ def _balanced(
         return
     piece = program - tl.sum(tl.where(earlier, all_pieces, 0))
     first_partial = tl.sum(tl.where(earlier & (all_pieces > 1), all_pieces, 0))
-    begin, count, first, cached = _extent(query_starts, context_lens, sequence, sequence < sequences, WINDOW)
+    begin, count, first, cached = _extent(
+        query_starts, context_lens, sequence, sequence < sequences, WINDOW
+    )
     pieces = tl.cdiv(cached - first, share * KEYS)
 
     dtype: tl.constexpr = q.dtype.element_ty

@@ -24,7 +24,9 @@ def prefill(
     rotated_q = device.carve(scratch, 0, q.dtype, *q.shape)
     _rotate_all(op, rotated_q, cache, q, k, v, angles, slots, op.k_scale, op.v_scale)
     scale = op.scale * op.k_scale
-    _attend_all(op, out, rotated_q, cache, cache, query_starts, context_lens, block_table, scale, op.v_scale)
+    _attend_all(
+        op, out, rotated_q, cache, cache, query_starts, context_lens, block_table, scale, op.v_scale
+    )
 
 
 def bidirectional(

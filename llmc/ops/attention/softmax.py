@@ -151,7 +151,12 @@ def attend_cached(
 
 @triton.jit
 def store_partial(
-    rows: tl.tensor, live: tl.tensor, mixed: tl.tensor, weight: tl.tensor, peak: tl.tensor, DIM: tl.constexpr
+    rows: tl.tensor,
+    live: tl.tensor,
+    mixed: tl.tensor,
+    weight: tl.tensor,
+    peak: tl.tensor,
+    DIM: tl.constexpr,
 ) -> None:
     """The result over one piece of the keys, followed by the logarithm of its weight."""
     d = tl.arange(0, mixed.shape[1])[None, :]

@@ -14,7 +14,9 @@ class Routed:
     format: str = "dense"
     round_input: int = 0
 
-    def scratch_parts(self, tokens: int, experts: int, inner: int, hidden: int, element_bytes: int) -> list[int]:
+    def scratch_parts(
+        self, tokens: int, experts: int, inner: int, hidden: int, element_bytes: int
+    ) -> list[int]:
         """Bytes for the choices, their weights, the experts' counts and queues, and the two products."""
         choices = tokens * self.top_k
         sizes = [4 * choices, 4 * choices, 4 * experts, 4 * experts * tokens]

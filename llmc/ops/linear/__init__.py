@@ -36,7 +36,9 @@ class Linear(Product, Op):
         sorted_x = sorted_rows * columns * x.dtype.itemsize
         return int(sorted_x + max(widened, split_bytes(x.shape[0], data.shape[0])))
 
-    def launch(self, outputs: Sequence[Tensor], scratch: Tensor, x: Tensor, *weights: Tensor | None) -> None:
+    def launch(
+        self, outputs: Sequence[Tensor], scratch: Tensor, x: Tensor, *weights: Tensor | None
+    ) -> None:
         from llmc.ops.linear.kernels import linear
 
         linear(self.format, outputs, scratch, x, *weights)

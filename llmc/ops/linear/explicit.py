@@ -20,7 +20,9 @@ def has_explicit_form(op: Product, x: Value, data: Value, scale: Value) -> bool:
     return width(scale) == 1 and all(size % 16 == 0 for size in Spec.of(data).shape)
 
 
-def explicit_product(b: Lowering, op: Product, x: Value, data: Value, bias: Value | None, scale: Value, *_: Any) -> Any:
+def explicit_product(
+    b: Lowering, op: Product, x: Value, data: Value, bias: Value | None, scale: Value, *_: Any
+) -> Any:
     """With a scale for each token, as on the cuda target.
 
     Both scales are applied to the result: given a scale that is not a constant, TensorRT copies the matrix.

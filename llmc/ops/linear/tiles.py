@@ -47,7 +47,10 @@ def other_tiles(
     if usual:
         shapes = [usual, Tiles(usual.tokens, 64, 128, weights_first=True)]
     elif gpu.capability == 90:
-        shapes = [Tiles(128, 64, 128, weights_first=True), Tiles(128, 128, 128, weights_first=True, warps=8)]
+        shapes = [
+            Tiles(128, 64, 128, weights_first=True),
+            Tiles(128, 128, 128, weights_first=True, warps=8),
+        ]
     else:
         shapes = [Tiles(64, 64, 128, weights_first=True)]
     matrix_rows = outputs * (1 + op.gated)

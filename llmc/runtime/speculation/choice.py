@@ -37,12 +37,16 @@ def check_draft(folder: Path, manifest: Manifest, options: LoadOptions) -> Path 
             raise LlmcError('`draft_tokens` needs a `draft`: "ngram", or the folder of a smaller engine.')
         return None
     if "generate" not in manifest.heads:
-        raise LlmcError(f"A `draft` speeds up generation, and this {manifest.architecture} engine does not generate.")
+        raise LlmcError(
+            f"A `draft` speeds up generation, and this {manifest.architecture} engine does not generate."
+        )
     if options.draft == NGRAM:
         return None
     own = Path(options.draft).expanduser()
     if not own.is_dir():
-        raise LlmcError(f'`draft` must be "ngram" or the folder of an engine, not {brief(options.draft, 200)}.')
+        raise LlmcError(
+            f'`draft` must be "ngram" or the folder of an engine, not {brief(options.draft, 200)}.'
+        )
     draft = read_manifest(own)
     if draft.draft:
         _check_head(own, draft.draft, manifest)
@@ -53,7 +57,9 @@ def check_draft(folder: Path, manifest: Manifest, options: LoadOptions) -> Path 
 
 def open_proposer(folder: Path, manifest: Manifest, options: LoadOptions) -> Proposer | None:
     if path := check_draft(folder, manifest, options):
-        return read_whole(path, lambda own: _open_engine(own, folder, manifest, options), lambda draft: draft.close())
+        return read_whole(
+            path, lambda own: _open_engine(own, folder, manifest, options), lambda draft: draft.close()
+        )
     return NgramProposer() if options.draft else None
 
 
@@ -64,7 +70,9 @@ def _open_engine(own: Path, folder: Path, manifest: Manifest, options: LoadOptio
     if draft.draft is None:
         return DraftEngine(_open_executor(own, draft, options), draft, cost)
     look_up = None if draft.draft.has_table else _read_table(folder, manifest)
-    return EagleHead(_open_executor(own, draft, options), draft, cost, _taps(draft.draft, manifest), look_up)
+    return EagleHead(
+        _open_executor(own, draft, options), draft, cost, _taps(draft.draft, manifest), look_up
+    )
 
 
 def _weight_bytes(manifest: Manifest) -> int:
@@ -86,7 +94,9 @@ def _open_executor(own: Path, draft: Manifest, options: LoadOptions) -> Executor
 
 
 def _mismatch(own: Path, what: str, found: object, needed: object) -> LlmcError:
-    return LlmcError(f"The draft {own} is for a {what} of {found}, and this engine's is {needed}. Use one made for it.")
+    return LlmcError(
+        f"The draft {own} is for a {what} of {found}, and this engine's is {needed}. Use one made for it."
+    )
 
 
 def _check_vocabulary(own: Path, draft: Manifest, folder: Path, manifest: Manifest) -> None:
@@ -98,7 +108,9 @@ def _check_vocabulary(own: Path, draft: Manifest, folder: Path, manifest: Manife
         ours, theirs = load_tokenizer(folder), load_tokenizer(own)
         for token in range(0, manifest.vocab_size, 1 + manifest.vocab_size // 1024):
             spellings = ours.token_bytes(token), theirs.token_bytes(token)
-            if None not in spellings and spellings[0] != spellings[1]:  # fine-tunes rename their special tokens
+            if (
+                None not in spellings and spellings[0] != spellings[1]
+            ):  # fine-tunes rename their special tokens
                 raise LlmcError(
                     f"The draft {own} has another vocabulary: its token {token} is {theirs.token_text(token)!r}, "
                     f"and this engine's {ours.token_text(token)!r}. Use a draft with the same tokenizer."
@@ -125,7 +137,10 @@ def _read_table(folder: Path, manifest: Manifest) -> Callable[[Array], Array]:
     """A look-up in a host copy of the engine's embedding table, which stays in its stored format."""
     graphs = [load_graph(manifest.rank_folder(folder, shard)) for shard in range(manifest.tp)]
     nodes = [next(node for node in graph if isinstance(op_of(node), Embed)) for graph in graphs]
-    shards = [[value.const_value.numpy() for value in node.inputs[2:] if value and value.const_value] for node in nodes]
+    shards = [
+        [value.const_value.numpy() for value in node.inputs[2:] if value and value.const_value]
+        for node in nodes
+    ]
     data, *scale = map(np.concatenate, zip(*shards, strict=True))
     op = op_of(nodes[0])
     assert isinstance(op, Embed)

@@ -102,7 +102,9 @@ class DraftEngine(Proposer):
 
     def _follow(self, shadow: Shadow, new: list[int]) -> None:
         """Take the request's new tokens in the place of the guesses, and keep what was computed of the right ones."""
-        right = next((i for i, pair in enumerate(zip(shadow.guesses, new, strict=False)) if pair[0] != pair[1]), None)
+        right = next(
+            (i for i, pair in enumerate(zip(shadow.guesses, new, strict=False)) if pair[0] != pair[1]), None
+        )
         valid = shadow.verified + (len(new) if right is None else right)
         shadow.tokens[shadow.verified :] = new
         shadow.verified = len(shadow.tokens)

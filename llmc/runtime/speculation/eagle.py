@@ -53,7 +53,10 @@ class EagleHead(DraftEngine):
         super().__init__(executor, manifest, cost)
         assert manifest.draft
         self.taps, self._look_up, self._token_ids = taps, look_up, manifest.draft.token_ids
-        self._feature_width, self._state_width = len(taps) * manifest.draft.hidden_size, manifest.hidden_size
+        self._feature_width, self._state_width = (
+            len(taps) * manifest.draft.hidden_size,
+            manifest.hidden_size,
+        )
         self._backlogs: dict[Job, _Backlog] = {}
         self._states: dict[Job, Array] = {}  # by shadow, during one proposal
 
@@ -84,7 +87,9 @@ class EagleHead(DraftEngine):
         if job not in self._backlogs or (shadow := super()._admit(job)) is None:
             self._backlogs.pop(job, None)  # or it would grow for as long as the head's pool is full
             return None
-        shadow.settings = SamplingParams().settings_row(0, 1)  # its vocabulary is not the engine's, nor its noise
+        shadow.settings = SamplingParams().settings_row(
+            0, 1
+        )  # its vocabulary is not the engine's, nor its noise
         if self._backlogs[job].start > shadow.scheduled + self.cache.block_size:
             shadow.salt = None  # too much of what it computes lacks features to offer it to others
         return shadow
@@ -96,7 +101,9 @@ class EagleHead(DraftEngine):
         shadow.hidden_span = range(shadow.verified - 1, shadow.max_length)
 
     def _add_inputs(self, batch: Batch, work: list[Work[Job]]) -> None:
-        batch.features = np.zeros((len(batch.token_ids), self._feature_width + self._state_width), np.float32)
+        batch.features = np.zeros(
+            (len(batch.token_ids), self._feature_width + self._state_width), np.float32
+        )
         for one, rows in zip(work, np.split(batch.features, batch.query_starts[1:-1]), strict=True):
             shadow = one.sequence
             assert isinstance(shadow, Shadow)

@@ -70,7 +70,9 @@ class Speculator:
     def observe(self, outcome: Outcome, kept: int) -> None:
         """A step has been committed, and its job kept this many tokens."""
         job, drafted = outcome.work.sequence, len(outcome.work.drafts)
-        accepted = sum(drawn.token == draft for drawn, draft in zip(outcome.drawn, outcome.work.drafts, strict=False))
+        accepted = sum(
+            drawn.token == draft for drawn, draft in zip(outcome.drawn, outcome.work.drafts, strict=False)
+        )
         self.drafted_tokens += drafted
         self.accepted_tokens += min(accepted, kept)
         if drafted:

@@ -34,7 +34,14 @@ def create_app(engines: Mapping[str, Runtime], api_key: str | None, max_body_byt
         responses={"default": {"description": "An error, with its message, type, param and code"}},
         exception_handlers=dict.fromkeys(_ERRORS, handle_error),
     )
-    for router in chat.router, completions.router, responses.router, readouts.router, tokens.router, _router:
+    for router in (
+        chat.router,
+        completions.router,
+        responses.router,
+        readouts.router,
+        tokens.router,
+        _router,
+    ):
         app.include_router(router)
     app.state.metrics = metrics = Metrics(engines)
     app.state.models, app.state.doorbell = Catalogue(engines, metrics), Doorbell()

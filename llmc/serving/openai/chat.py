@@ -71,7 +71,9 @@ class _ChatReply(Reply):
         if self._top is not None:
             tokenizer = self.submission.model.tokenizer()
             logprobs = chat_logprobs(tokenizer, part.token_ids, part.logprobs or [], self._top)
-        reason = "tool_calls" if part.finish_reason == "stop" and self._calls[number] else part.finish_reason
+        reason = (
+            "tool_calls" if part.finish_reason == "stop" and self._calls[number] else part.finish_reason
+        )
         choice = {"index": number, "logprobs": logprobs, "finish_reason": reason}
         if is_chunk:
             return choice | {"delta": message} if message or logprobs or reason else None

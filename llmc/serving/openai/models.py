@@ -51,7 +51,10 @@ class Catalogue:
         model = self.by_name.get(str(self._first if name is None else name))
         if model is None:
             raise ApiError(
-                404, f"There is no model {brief(name)}. The models are: {known}.", "model", "model_not_found"
+                404,
+                f"There is no model {brief(name)}. The models are: {known}.",
+                "model",
+                "model_not_found",
             )
         if head:
             model.check_health()

@@ -99,7 +99,9 @@ async def _read(
     """Run `request` on each prompt. `shape` makes the route's own part of the response from the results."""
 
     def requests() -> list[ReadRequest]:
-        prompts = model.runtime.prompts.read_many(given, request.head, request.truncate, request.prompt_name)
+        prompts = model.runtime.prompts.read_many(
+            given, request.head, request.truncate, request.prompt_name
+        )
         return [replace(request, prompt=prompt) for prompt in prompts]
 
     submission = await call.submit(model, requests, parameter)

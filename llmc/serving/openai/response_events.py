@@ -13,7 +13,12 @@ from llmc.serving.openai.submission import Submission
 # For each kind of text: the prefix of its item's id, the item, and what its part and its events also hold.
 _TEXTS: dict[str, tuple[str, Json, Json, Json]] = {
     "reasoning_text": ("rs_", {"type": "reasoning", "summary": []}, {}, {}),
-    "output_text": ("msg_", {"type": "message", "role": "assistant"}, {"annotations": []}, {"logprobs": []}),
+    "output_text": (
+        "msg_",
+        {"type": "message", "role": "assistant"},
+        {"annotations": []},
+        {"logprobs": []},
+    ),
 }
 _ECHOED = (
     "instructions",
@@ -109,7 +114,9 @@ class ResponseReply(Reply):
             yield from self._close("completed")
             self._kind = kind
             yield self._begin({"id": new_id(prefix), **item, "content": []})
-            yield self._event("content_part.added", content_index=0, part={"type": kind, "text": "", **part})
+            yield self._event(
+                "content_part.added", content_index=0, part={"type": kind, "text": "", **part}
+            )
         self._pieces.append(text)
         yield self._event(f"{kind}.delta", content_index=0, delta=text, **more)
 

@@ -41,7 +41,10 @@ async def create_response(body: ResponseBody, call: ThisCall) -> Response:
         settings.update(temperature=params.temperature, top_p=params.top_p)
         return [GenerateRequest(_chat(body), params, stream=True)]
 
-    names = {"max_tokens": "max_output_tokens", "json_schema": "json_schema" if body.json_schema else "text"}
+    names = {
+        "max_tokens": "max_output_tokens",
+        "json_schema": "json_schema" if body.json_schema else "text",
+    }
     submission = await call.submit(model, requests, "input", names, body.stream)
     return await ResponseReply(submission, body, settings).response()
 

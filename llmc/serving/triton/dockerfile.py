@@ -20,7 +20,9 @@ def build_arguments(manifest: Manifest) -> dict[str, list[str]]:
     if "library" in manifest.backend:
         pin = f"{manifest.backend['library']}=={manifest.backend.get('version')}"
         if not re.fullmatch(r"tensorrt(-rtx)?==[0-9][0-9a-z.]*", pin):  # it goes into a shell's command
-            raise LlmcError(f"The engine's manifest names {brief(pin)}, which is no TensorRT. Build it again.")
+            raise LlmcError(
+                f"The engine's manifest names {brief(pin)}, which is no TensorRT. Build it again."
+            )
         extras.append(manifest.backend["library"])
         pins.append(pin)
     return {"EXTRAS": extras, "PINS": pins}

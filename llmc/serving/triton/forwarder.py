@@ -68,7 +68,9 @@ class Forwarder:
             else:
                 result, values = self._take(values, **entry)
                 counts = np.array(entry["lengths"], np.uint32)[:, None]
-                responses.append(response({READOUT_OUTPUTS[self._role]: result, "num_input_tokens": counts}))
+                responses.append(
+                    response({READOUT_OUTPUTS[self._role]: result, "num_input_tokens": counts})
+                )
         return responses
 
     def _take(self, values: Array, lengths: list[int], width: int) -> tuple[Array, Array]:

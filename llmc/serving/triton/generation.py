@@ -13,7 +13,13 @@ from llmc.runtime.requests import GenerateRequest
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import SamplingParams
 from llmc.serving.metrics import Observe, TokenClock
-from llmc.serving.triton.inputs import json_input, prompt_input, read_parameters, read_prompt, wanted_outputs
+from llmc.serving.triton.inputs import (
+    json_input,
+    prompt_input,
+    read_parameters,
+    read_prompt,
+    wanted_outputs,
+)
 from llmc.serving.triton.reply import Deliver, Reply, from_engine
 from llmc.weights.recipes import Array
 
@@ -23,14 +29,18 @@ _LONG_PROMPT = 1 << 16  # characters or tokens
 class GenerationReply(Reply):
     """Each output has an entry for each sample. A streamed response holds all that is new since the last one."""
 
-    def __init__(self, inputs: Mapping[str, Array], parameters: Mapping[str, Any], observe: Observe) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Array], parameters: Mapping[str, Any], observe: Observe
+    ) -> None:
         super().__init__()
         self._clock = TokenClock(observe)
         flags = {name: bool(tensor.item()) for name, tensor in inputs.items() if tensor.dtype == bool}
         self._streams = flags.get("stream", False)
         repeats_prompt = not flags.get("exclude_input_in_output", self._streams)
         if self._streams and repeats_prompt:
-            raise LlmcError("A streamed reply never repeats the prompt, so `exclude_input_in_output` cannot be false.")
+            raise LlmcError(
+                "A streamed reply never repeats the prompt, so `exclude_input_in_output` cannot be false."
+            )
         name = prompt_input(inputs, ("text_input", "messages", "input_ids", "input_embeds"))
         self._prompt = read_prompt(name, inputs[name])
         self._prefix = self._prompt if repeats_prompt and name == "text_input" else ""
@@ -77,13 +87,17 @@ class GenerationReply(Reply):
         samples, self._unsent = self._unsent, [[] for _ in self._unsent]
 
         def joined(field: str) -> list[list[Any]]:
-            return [[item for delta in deltas for item in getattr(delta, field) or ()] for deltas in samples]
+            return [
+                [item for delta in deltas for item in getattr(delta, field) or ()] for deltas in samples
+            ]
 
         makers: dict[str, Callable[[], Array]] = {
             "finish_reason": lambda: np.array([str(reason) for reason in self._reasons], object),
             "cumulative_logprob": lambda: self._logprob_sums.astype(np.float32),
             "logprobs": lambda: self._logprobs(joined("logprobs"), self._params.logprobs),
-            "prompt_logprobs": lambda: self._logprobs(joined("prompt_logprobs"), self._params.prompt_logprobs),
+            "prompt_logprobs": lambda: self._logprobs(
+                joined("prompt_logprobs"), self._params.prompt_logprobs
+            ),
             "num_input_tokens": lambda: np.array([self._prompt_length], np.uint32),
             "num_output_tokens": lambda: np.array([len(ids) for ids in joined("token_ids")], np.uint32),
             "output_ids": lambda: _padded(joined("token_ids")),

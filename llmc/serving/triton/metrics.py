@@ -19,7 +19,9 @@ _MAX_GAPS = 32  # observed in a period; a busy GPU makes thousands, of which the
 class Metrics:
     def __init__(self, stats: Callable[[], dict[str, int]], labels: dict[str, str]) -> None:
         self._stats, self._labels = stats, labels
-        self._unpublished: dict[Metric, deque[float]] = {metric: deque(maxlen=1 << 16) for metric in LATENCIES}
+        self._unpublished: dict[Metric, deque[float]] = {
+            metric: deque(maxlen=1 << 16) for metric in LATENCIES
+        }
         self._published = dict.fromkeys(STATS, 0)
         self._families: list[Any] = []
         self._series: dict[Metric, Any] = {}

@@ -24,7 +24,9 @@ from llmc.weights.recipes import Array
 
 
 class Owner:
-    def __init__(self, folder: Path, settings: Settings, name: str, version: str, outputs: set[str]) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, name: str, version: str, outputs: set[str]
+    ) -> None:
         """`outputs` are those in the model's config.pbtxt, which an earlier llmc may have written."""
         self._outputs = outputs
         self._name, self._heads, self._adapters = name, settings.heads, folder / ADAPTERS_FOLDER

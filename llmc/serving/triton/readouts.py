@@ -15,7 +15,13 @@ from llmc.runtime.requests import ReadRequest
 from llmc.runtime.runtime import Runtime
 from llmc.runtime.sampling import known_keywords
 from llmc.serving.triton.contract import EMBEDDING_REQUEST, REPORT, VALUES
-from llmc.serving.triton.inputs import json_input, json_object, prompt_input, read_parameters, wanted_outputs
+from llmc.serving.triton.inputs import (
+    json_input,
+    json_object,
+    prompt_input,
+    read_parameters,
+    wanted_outputs,
+)
 from llmc.serving.triton.reply import Deliver, Explain, Reply, from_engine
 from llmc.weights.recipes import Array
 
@@ -138,5 +144,7 @@ class EmbeddingReply(Reply):
         self._vector, self.done = result, True
 
     def outputs(self) -> dict[str, Array]:
-        counts = {name: np.array([n], np.uint32) for name, n in self._counts.items() if name in self._wanted}
+        counts = {
+            name: np.array([n], np.uint32) for name, n in self._counts.items() if name in self._wanted
+        }
         return {"text_output": np.array([json.dumps(self._vector.tolist())], object), **counts}

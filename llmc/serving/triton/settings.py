@@ -68,8 +68,13 @@ def read_settings(folder: Path) -> Settings:
     content.pop("enable_lora", None)  # for Triton's OpenAI frontend, which reads this file as vLLM's
     with errors_about(path):
         if unknown := [key for key in content if key not in _LOAD_KEYS]:
-            raise LlmcError(f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}.")
+            raise LlmcError(
+                f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}."
+            )
         load = LoadOptions(**content)
-        if load.draft not in (None, "ngram"):  # a folder, from the version's own, so that the repository can move
+        if load.draft not in (
+            None,
+            "ngram",
+        ):  # a folder, from the version's own, so that the repository can move
             load = replace(load, draft=str(folder / str(load.draft)))
         return Settings(role, heads, load)

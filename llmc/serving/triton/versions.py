@@ -32,11 +32,15 @@ def next_version(repository: Path, name: str, roles: Sequence[str], manifest: Ma
     if latest["engine"]:
         old = read_manifest(repository / name / str(latest["engine"]) / ENGINE_FOLDER)
         if cause := _misfit(old, manifest, [role for role in roles if latest[role]]):
-            raise LlmcError(f"This engine cannot be a version of {repository / name}: {cause}. Give another --name.")
+            raise LlmcError(
+                f"This engine cannot be a version of {repository / name}: {cause}. Give another --name."
+            )
     return max(latest.values()) + 1
 
 
-def warn_of_changes(repository: Path, name: str, roles: Sequence[str], manifest: Manifest, version: int) -> None:
+def warn_of_changes(
+    repository: Path, name: str, roles: Sequence[str], manifest: Manifest, version: int
+) -> None:
     """What the clients of the version before may trip over, though it is no reason to refuse this one."""
     before, now = (repository / name / str(number) for number in (version - 1, version))
     with suppress(LlmcError):  # there is none
@@ -52,7 +56,9 @@ def warn_of_changes(repository: Path, name: str, roles: Sequence[str], manifest:
         with suppress(LlmcError):  # its owner has replaced it by other means
             text = read_text(config)
             if missing := [tensor.name for tensor in (*inputs, *outputs) if f'"{tensor.name}"' not in text]:
-                warn(f"{config} is kept as it was, without {some(missing)}. For those, export under another --name.")
+                warn(
+                    f"{config} is kept as it was, without {some(missing)}. For those, export under another --name."
+                )
 
 
 def _latest(model: Path, role: str) -> int:

@@ -35,7 +35,9 @@ def export(model: str, out: Path, outputs: Sequence[str] = (), **options: str | 
             build_engine(model, folder, BuildOptions("cpu", **given))  # type: ignore[arg-type]
         elif given:
             flag = next(iter(given)).replace("_", "-")
-            raise LlmcError(f"--{flag} is for a checkpoint, and {model} is an engine that is already built.")
+            raise LlmcError(
+                f"--{flag} is for a checkpoint, and {model} is an engine that is already built."
+            )
         written = scratch / "written"
         written.mkdir()
         names = read_whole(folder, lambda folder: _write(folder, written / out.name, outputs))
@@ -57,11 +59,15 @@ def _write(folder: Path, path: Path, outputs: Sequence[str]) -> list[str]:
 
 def _chosen(manifest: Manifest, outputs: Sequence[str]) -> list[str]:
     if manifest.ranks > 1:
-        raise LlmcError(f"This engine is divided among {manifest.ranks} ranks. Export its checkpoint instead.")
+        raise LlmcError(
+            f"This engine is divided among {manifest.ranks} ranks. Export its checkpoint instead."
+        )
     available = [name for name, head in OUTPUTS.items() if head in manifest.heads]
     if not available:
         raise LlmcError("A draft head only runs beside its target, so it cannot be exported.")
     for name in outputs:
         if name not in available:
-            raise LlmcError(f"A {manifest.architecture} has no output `{name}`. It has: {', '.join(available)}.")
+            raise LlmcError(
+                f"A {manifest.architecture} has no output `{name}`. It has: {', '.join(available)}."
+            )
     return list(dict.fromkeys(outputs)) or available

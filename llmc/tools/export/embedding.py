@@ -19,7 +19,9 @@ from llmc.weights.recipes import Weight
 def embedding(batch: PaddedBatch, state: ir.Value, folder: Path, manifest: Manifest) -> Any:
     b = batch.b
     if not manifest.embedding.include_prompt:
-        warn("This model leaves its prompts out of the pooling. The exported `embedding` pools every token.")
+        warn(
+            "This model leaves its prompts out of the pooling. The exported `embedding` pools every token."
+        )
     pooled = [_pooled(batch, state, mode, manifest.hidden_size) for mode in manifest.pooling.split("+")]
     vector = _modules(b, b.Concat(*pooled, axis=1), folder, manifest)
     return _unit(b, b.Slice(vector, [0], [manifest.embedding_size], [1]))

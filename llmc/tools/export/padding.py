@@ -57,7 +57,9 @@ class PaddedBatch:
         marked = b.Equal(self.ids, classifier.markers[0])
         for marker in classifier.markers[1:]:
             marked = b.Or(marked, b.Equal(self.ids, marker))
-        return self.rows(last=True, allowed=marked if classifier.read_at == "last_marker" else b.Not(marked))
+        return self.rows(
+            last=True, allowed=marked if classifier.read_at == "last_marker" else b.Not(marked)
+        )
 
     def attend(
         self, op: Attention | PagedAttention, q: ir.Value, k: ir.Value, v: ir.Value, angles: ir.Value | None
@@ -74,14 +76,17 @@ class PaddedBatch:
         mixed = b.MatMul(b.Softmax(b.Add(scores, bias)), self._heads(op, v, 1, None))
         return b.Reshape(b.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [-1, op.heads * op.head_dim])
 
-    def _heads(self, op: Attention | PagedAttention, x: ir.Value, group: int, angles: ir.Value | None) -> Any:
+    def _heads(
+        self, op: Attention | PagedAttention, x: ir.Value, group: int, angles: ir.Value | None
+    ) -> Any:
         """`[batch, kv_heads, group, sequence, head_dim]`, rotated."""
         b = self.b
         x = self.unflat(x, op.kv_heads, group, op.head_dim)
         if angles is not None:
             half = width(angles) // 2
             cos, sin = b.shared(
-                angles, lambda: b.Split(self.unflat(angles, 1, 1, 2 * half), [half, half], axis=4, outputs=2)
+                angles,
+                lambda: b.Split(self.unflat(angles, 1, 1, 2 * half), [half, half], axis=4, outputs=2),
             )
             sizes = [size for size in (half, half, op.head_dim - 2 * half) if size]
             first, second, *rest = b.Split(x, sizes, axis=4, outputs=len(sizes))

@@ -34,7 +34,9 @@ def computed(op, inputs, threads):
     graph, values, stored, feeds = new_graph(), [], {}, {}
     for index, array in enumerate(inputs):
         name = f"input_{index}"
-        values.append(None if array is None else ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape))
+        values.append(
+            None if array is None else ir.val(name, ir.DataType.from_numpy(array.dtype), array.shape)
+        )
         if array is None:
             continue
         if index in WEIGHTS.get(type(op).__name__, ()):

@@ -99,7 +99,9 @@ def test_another_engine_may_be_copied_over_a_running_one(tiny, built, tmp_path):
     folder, (prompt,) = shutil.copytree(built(tiny("t5gemma")), tmp_path / "engine"), random_prompts(100)
     with llmc.load(folder) as engine:
         expected = engine.hidden(prompt)
-    with llmc.load(folder, max_batch_tokens=8) as engine:  # the long prompt makes it lay its memory out again
+    with llmc.load(
+        folder, max_batch_tokens=8
+    ) as engine:  # the long prompt makes it lay its memory out again
         (folder / "model.weights").write_bytes(b"")
         np.testing.assert_array_equal(engine.hidden(prompt), expected)
 

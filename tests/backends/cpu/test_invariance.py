@@ -20,7 +20,9 @@ DECODERS = {
     "fp8": ("persimmon", {"quantize": "fp8", "kv_dtype": "fp8"}),
     "experts": ("granite-moe", {}),
 }
-PROMPTS = random_prompts(200, 120, 131, 17, 1, 60, 14, 9)  # the second crosses into a new span while it decodes
+PROMPTS = random_prompts(
+    200, 120, 131, 17, 1, 60, 14, 9
+)  # the second crosses into a new span while it decodes
 DRAWS = {"max_tokens": 20, "ignore_eos": True, "logprobs": 5, "temperature": 1.0, "seed": 3}
 
 circumstances = st.fixed_dictionaries(
@@ -58,7 +60,9 @@ def alone(opened):
         engine, adapters = opened(name, threads=1, prefix_caching=False)
         with engine:
             pairs = zip(PROMPTS, adapters, strict=True)
-            completions = [engine.generate([prompt], adapter=adapter, **DRAWS)[0] for prompt, adapter in pairs]
+            completions = [
+                engine.generate([prompt], adapter=adapter, **DRAWS)[0] for prompt, adapter in pairs
+            ]
             return completions, engine.logits(PROMPTS[0], adapter=adapters[0])
 
     return run

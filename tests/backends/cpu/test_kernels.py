@@ -16,7 +16,10 @@ from tests.support.ops import assert_close, rounded, widened
 
 BEST, *NARROWER = runnable_sets()
 # Each set is compiled first, so all but the two that most machines use wait for the longer suite.
-SETS = [BEST, *(pytest.param(name, marks=[] if name == "avx2" else pytest.mark.models) for name in NARROWER)]
+SETS = [
+    BEST,
+    *(pytest.param(name, marks=[] if name == "avx2" else pytest.mark.models) for name in NARROWER),
+]
 
 FORMULA = {
     **FORMULAS,
@@ -41,10 +44,14 @@ CASES = {
     "scale": (Scale(0.3), [cases.noise(3, 70)]),
     "odd-columns-fp8": (Linear("fp8"), [cases.noise(7, 37), *cases.matrix("fp8", 70, 37)]),
     "one-output": (Linear(), [cases.noise(200, 24), *cases.matrix("dense", 1, 24, bias=True)]),
-    "many-gated-panels": cases.fused(13, FusedLinear(function="gelu", gated=1, factor=0.5), 100, 40, residual=True),
+    "many-gated-panels": cases.fused(
+        13, FusedLinear(function="gelu", gated=1, factor=0.5), 100, 40, residual=True
+    ),
     "small-heads": cases.bidirectional(Attention(12, 12, 32, 0.2), [16, 17, 1, 33]),
     "large-group": cases.paged(PagedAttention(50, 1, 6, 0.3), [(255, 2), (0, 1)]),
-    "fp8-cache-spans": cases.paged(PagedAttention(2, 2, 24, 0.2, 200, k_scale=0.5, v_scale=2.0), [(330, 9)]),
+    "fp8-cache-spans": cases.paged(
+        PagedAttention(2, 2, 24, 0.2, 200, k_scale=0.5, v_scale=2.0), [(330, 9)]
+    ),
 }
 
 
@@ -78,7 +85,13 @@ def test_16_bit_weights_meet_float32_arithmetic(dtype, tokens, threads):
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize(
     ("tokens", "options"),
-    [(1, {}), (2, {"zero": True, "group": 128}), (3, {"order": True, "group": 16}), (4, {"group": 64}), (101, {})],
+    [
+        (1, {}),
+        (2, {"zero": True, "group": 128}),
+        (3, {"order": True, "group": 16}),
+        (4, {"group": 64}),
+        (101, {}),
+    ],
 )
 def test_products_with_rounded_inputs(format, tokens, options, threads):
     """The inputs are whole steps of each group's peak, and the scales exact in float16, so nothing is lost."""
@@ -108,7 +121,9 @@ def test_every_fp8_code_is_read_and_written_exactly(threads):
     np.testing.assert_array_equal(read[0], codes.astype(np.float32))
 
     ladder = np.sort(codes.astype(np.float32))
-    values = np.concatenate([ladder, *(ladder[:-1] + share * np.diff(ladder) for share in (0.25, 0.5, 0.75))])
+    values = np.concatenate(
+        [ladder, *(ladder[:-1] + share * np.diff(ladder) for share in (0.25, 0.5, 0.75))]
+    )
     values = np.resize([*values, 1e9, -449], (16, 64)).astype(np.float32)
     op, inputs = cases.paged(PagedAttention(1, 1, 64, 0.1, k_scale=2.0), [(0, 16)])
     inputs[2] = values

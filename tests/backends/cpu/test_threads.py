@@ -31,7 +31,9 @@ def state_of(thread):
 def test_helpers_fall_asleep_and_leave_with_the_engine(tiny, built):
     before = set(threading.enumerate())
     with llmc.load(built(tiny("llama")), threads=3) as engine:
-        helpers = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("llmc-cpu")]
+        helpers = [
+            thread for thread in set(threading.enumerate()) - before if thread.name.startswith("llmc-cpu")
+        ]
         assert len(helpers) == 2
         engine.generate(random_prompts(100), max_tokens=2)
         deadline = time.monotonic() + 60
@@ -59,7 +61,9 @@ def test_a_forked_child_works_without_its_helpers():
 def test_many_more_threads_than_cores_in_several_engines(tiny, built):
     def answer(threads):
         with llmc.load(built(tiny("llama")), threads=threads) as engine:
-            completions = engine.generate(random_prompts(150, 30), max_tokens=60, ignore_eos=True, logprobs=0)
+            completions = engine.generate(
+                random_prompts(150, 30), max_tokens=60, ignore_eos=True, logprobs=0
+            )
             return [completion.logprobs for completion in completions]
 
     expected = answer(1)

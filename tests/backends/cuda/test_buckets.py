@@ -16,7 +16,12 @@ SHAPES = by_cost([shape for kind in generating_series(8192, 1024, 1024, drafts=3
 
 def chosen(lengths, rows="last"):
     starts = np.cumsum([0, *lengths])
-    logit_rows = {"last": starts[1:] - 1, "all": np.arange(starts[-1]), "reversed": starts[:0:-1] - 1, "none": []}
+    logit_rows = {
+        "last": starts[1:] - 1,
+        "all": np.arange(starts[-1]),
+        "reversed": starts[:0:-1] - 1,
+        "none": [],
+    }
     batch = replace(empty_batch(), token_ids=np.zeros(starts[-1]), context_lens=np.array(lengths))
     need = Shape.of(replace(batch, query_starts=starts, logit_rows=np.array(logit_rows[rows])))
     return next(shape for shape in SHAPES if shape.holds(need))
@@ -61,4 +66,8 @@ def test_trial_batches_fit_their_shapes_and_pools(context):
             assert new.sum() <= shape.tokens and len(new) <= shape.sequences
             assert new.min() > 0 and new.max() <= (shape.queries or shape.tokens)
             assert (new <= lengths).all() and lengths.max() <= min(context, 16 * batch.block_table.shape[1])
-            assert batch.block_table.max() < 500 and batch.window_block_table.max() < 2 and not len(batch.slots)
+            assert (
+                batch.block_table.max() < 500
+                and batch.window_block_table.max() < 2
+                and not len(batch.slots)
+            )

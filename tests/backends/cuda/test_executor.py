@@ -122,7 +122,11 @@ def test_only_the_taps_asked_for_are_kept(tiny, built):
 
 
 def test_a_draft_heads_steps_have_captured_shapes(tmp_path):
-    with load(build_head(tmp_path, "speculators", "cuda"), max_batch_tokens=16, max_batch_size=2) as executor:
+    with load(
+        build_head(tmp_path, "speculators", "cuda"), max_batch_tokens=16, max_batch_size=2
+    ) as executor:
         for count, expected in [(1, Shape(1, 1, 1, 1, queries=1)), (3, Shape(16, 2, 2, 2))]:
             batch = batch_of((5, [1] * count, 0))
-            assert executor._steps.find(replace(batch, hidden_rows=batch.logit_rows)).layout.shape == expected
+            assert (
+                executor._steps.find(replace(batch, hidden_rows=batch.logit_rows)).layout.shape == expected
+            )

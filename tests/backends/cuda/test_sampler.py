@@ -33,7 +33,9 @@ def sample(logits, settings, masks=None, spread=False, dtype="float32", **fields
         inputs = uploader.views(layout)
         draw = sampler.bind(padded, inputs)
         draw = replace(draw, spread=spread, filtered=lambda: sampler.launch(padded, inputs, spread))
-        batch = replace(empty_batch(), sampling=settings, **{name: np.array(x) for name, x in fields.items()})
+        batch = replace(
+            empty_batch(), sampling=settings, **{name: np.array(x) for name, x in fields.items()}
+        )
         uploader.upload(layout, batch)
         fill = sampler.sample(draw, batch, masks)
         gpu.mark()()
@@ -50,7 +52,9 @@ def noise(rows, vocabulary, dtype="float32"):
 
 def masks_of(rows, allowed):
     padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % 32)], constant_values=True)
-    return TokenMasks(np.array(rows, np.int32), np.packbits(padded, axis=1, bitorder="little").view(np.int32))
+    return TokenMasks(
+        np.array(rows, np.int32), np.packbits(padded, axis=1, bitorder="little").view(np.int32)
+    )
 
 
 def test_draws_follow_the_distribution():
@@ -67,7 +71,9 @@ def test_both_searches_keep_exactly_the_filtered_tokens_and_draw_alike(dtype):
         results = [sample(logits, rows, spread=spread, dtype=dtype) for spread in (False, True)]
     assert results[0][0].tokens == results[1][0].tokens
     for output, cutoffs in results:
-        for row, settings, token, (peak, limit) in zip(logits, SETTINGS, output.tokens, cutoffs, strict=True):
+        for row, settings, token, (peak, limit) in zip(
+            logits, SETTINGS, output.tokens, cutoffs, strict=True
+        ):
             kept = chances(row, **settings) > 0
             kept = row >= row[kept].min()  # transformers cuts between equal logits, and llmc keeps them all
             np.testing.assert_array_equal(peak - row <= limit, kept)

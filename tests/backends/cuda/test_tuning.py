@@ -37,7 +37,9 @@ class Bench:
                 raise triton.OutOfResources(2, 1, "shared memory")
             return lambda: self.spend(costs[name])
 
-        return Tuner(self).fastest("key", {name: lambda name=name: make(name) for name in costs}, self.trials)
+        return Tuner(self).fastest(
+            "key", {name: lambda name=name: make(name) for name in costs}, self.trials
+        )
 
 
 @pytest.fixture
@@ -63,7 +65,8 @@ def test_a_candidate_wins_only_if_it_harms_no_trial(bench, others, winner):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(tuning, "VERSION"), (triton, "__version__"), (torch, "__version__"), (Bench, "name")]
+    ("owner", "name"),
+    [(tuning, "VERSION"), (triton, "__version__"), (torch, "__version__"), (Bench, "name")],
 )
 def test_a_choice_is_remembered_until_what_it_was_timed_with_changes(bench, monkeypatch, owner, name):
     assert bench.fastest(usual=(2, 2), other=(1, 1)) == "other"

@@ -13,5 +13,7 @@ with llmc.load(sys.argv[1], kv_cache_tokens=1 << 21) as engine:
 
 
 def test_steps_do_not_copy_the_pool(tiny, built):
-    kibibytes = int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH, built(tiny("llama"), "ort-cpu")]))
+    kibibytes = int(
+        subprocess.check_output([sys.executable, "-c", PEAK_GROWTH, built(tiny("llama"), "ort-cpu")])
+    )
     assert kibibytes < 128 << 10  # one layer's pool is 512 MiB

@@ -55,18 +55,23 @@ def test_requests_of_every_kind(tiny, built, tmp_path, monkeypatch, target, tp, 
     monkeypatch.setenv("LLMC_SHARE_GPU", "1")
     checkpoint, prompts = tiny("llama-tied"), random_prompts(5, 9)
     adapter = write_adapter(tmp_path / "adapter", checkpoint)
-    model, tuned = map(reference.reference_model, (checkpoint, write_merged(tmp_path / "merged", checkpoint, adapter)))
+    model, tuned = map(
+        reference.reference_model, (checkpoint, write_merged(tmp_path / "merged", checkpoint, adapter))
+    )
     embeds = np.random.RandomState(0).randn(4, 64).astype(np.float32)
 
     runtime = Runtime(
-        built(checkpoint, target, tp=tp, pp=pp, adapter_slots=1), LoadOptions(taps=True, kv_cache_tokens=256)
+        built(checkpoint, target, tp=tp, pp=pp, adapter_slots=1),
+        LoadOptions(taps=True, kv_cache_tokens=256),
     )
     with llmc.Engine(runtime) as engine:
         watched = Watched(runtime)
         with pytest.raises(llmc.LlmcError, match="has rank 32"):
             engine.load_adapter("wide", write_adapter(tmp_path / "wide", checkpoint, rank=32))
         engine.load_adapter("tuned", adapter)
-        completions = engine.generate(prompts, max_tokens=3, ignore_eos=True, logprobs=2, adapter=[None, "tuned"])
+        completions = engine.generate(
+            prompts, max_tokens=3, ignore_eos=True, logprobs=2, adapter=[None, "tuned"]
+        )
         for completion, prompt, own in zip(completions, prompts, (model, tuned), strict=True):
             assert completion.token_ids == reference.greedy(own, prompt, 3)
             best = torch.from_numpy(reference.logits(own, prompt)[-1]).log_softmax(0).topk(2)
@@ -77,7 +82,9 @@ def test_requests_of_every_kind(tiny, built, tmp_path, monkeypatch, target, tp, 
 
         logits = reference.logits(model, prompts[1])[-1]
         logits[prompts[1]] = np.where(logits > 0, logits / 50, logits * 50)[prompts[1]]
-        assert engine.generate(prompts[1:], max_tokens=1, repetition_penalty=50)[0].token_ids == [logits.argmax()]
+        assert engine.generate(prompts[1:], max_tokens=1, repetition_penalty=50)[0].token_ids == [
+            logits.argmax()
+        ]
         close(engine.logits(embeds), reference.logits(model, embeds))
         *layers, normed = torch.cat(reference.forward(model, prompts[0]).hidden_states)
         close(engine.hidden(prompts[0]), normed)

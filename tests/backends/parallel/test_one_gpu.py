@@ -20,9 +20,13 @@ pytestmark = pytest.mark.gpu
 def test_two_ranks_share_a_gpu_over_gloo(tiny, built, workers, monkeypatch, tp, pp):
     monkeypatch.setenv("LLMC_SHARE_GPU", "1")
     model, prompts = reference.reference_model(tiny("llama")), random_prompts(5, 23, 70)
-    with llmc.load(built(tiny("llama"), "cuda", tp=tp, pp=pp), None, 0.1, None, 64, max_batch_size=4) as engine:
+    with llmc.load(
+        built(tiny("llama"), "cuda", tp=tp, pp=pp), None, 0.1, None, 64, max_batch_size=4
+    ) as engine:
         assert len(workers()) == 2
-        assert engine.logits(prompts[2]) == pytest.approx(reference.logits(model, prompts[2]), abs=TOLERANCE)
+        assert engine.logits(prompts[2]) == pytest.approx(
+            reference.logits(model, prompts[2]), abs=TOLERANCE
+        )
         completions = engine.generate(prompts, max_tokens=8, ignore_eos=True)
     assert [c.token_ids for c in completions] == [reference.greedy(model, prompt, 8) for prompt in prompts]
 

@@ -58,9 +58,13 @@ def test_ranks_load_their_own_share_and_a_frozen_one_is_named(tmp_path, workers,
         tracemalloc.stop()
 
     imports = "import llmc.backends.parallel.rank, llmc.backends.onnxruntime.executor"
-    bare = subprocess.check_output([sys.executable, "-c", f"{imports}; print(open('/proc/self/status').read())"])
+    bare = subprocess.check_output(
+        [sys.executable, "-c", f"{imports}; print(open('/proc/self/status').read())"]
+    )
     with llmc.load(folder, kv_cache_tokens=64) as engine:
-        peaks = [_peak_bytes(Path(f"/proc/{process.pid}/status").read_bytes()) for process in workers().values()]
+        peaks = [
+            _peak_bytes(Path(f"/proc/{process.pid}/status").read_bytes()) for process in workers().values()
+        ]
         assert [0.9 < (peak - _peak_bytes(bare)) / share < 1.5 for peak in peaks] == [True, True]
 
         monkeypatch.setattr("llmc.backends.parallel.driver.SILENT_SECONDS", 4)
@@ -82,7 +86,9 @@ def test_a_rank_that_cannot_load_is_named(tiny, built, tmp_path):
 
 
 def test_workers_end_with_a_parent_that_is_killed(tiny, built, workers):
-    script = "import llmc, sys; engine = llmc.load(sys.argv[1], kv_cache_tokens=64); print(flush=True); input()"
+    script = (
+        "import llmc, sys; engine = llmc.load(sys.argv[1], kv_cache_tokens=64); print(flush=True); input()"
+    )
     command = [sys.executable, "-c", script, built(tiny("llama"), tp=2)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"\n"
@@ -114,8 +120,23 @@ def test_two_nodes_under_torchrun(tiny, built, tmp_path):
             ignore = shutil.ignore_patterns(f"rank-{1 - node}")
             folder = shutil.copytree(built(tiny("llama"), tp=2), tmp_path / f"engine-{node}", ignore=ignore)
             command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
-            command += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}", "-m", "llmc"]
-            command += ["embed", folder, "--input", "prompts.jsonl", "-o", f"{node}.npy", "--kv-cache-tokens", "64"]
+            command += [
+                "--master-addr=127.0.0.1",
+                "--local-addr=127.0.0.1",
+                f"--master-port={port}",
+                "-m",
+                "llmc",
+            ]
+            command += [
+                "embed",
+                folder,
+                "--input",
+                "prompts.jsonl",
+                "-o",
+                f"{node}.npy",
+                "--kv-cache-tokens",
+                "64",
+            ]
             env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
             nodes.append(stack.enter_context(subprocess.Popen(command, cwd=tmp_path, env=env)))
             stack.callback(nodes[-1].terminate)
@@ -140,5 +161,7 @@ def test_each_rank_takes_a_gpu_and_too_few_are_refused(tiny, built, monkeypatch)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
     placement = place(folder, read_manifest(folder), LoadOptions("cuda:1"), Membership(3, 3, 4, "", 0))
     assert (placement.options.gpu_index, placement.nccl) == (4, True)
-    with pytest.raises(llmc.LlmcError, match=r"needs 4 GPUs .* sees 3 from GPU 2 on.* --tp 2 --pp 1, --tp 1 --pp 2\.$"):
+    with pytest.raises(
+        llmc.LlmcError, match=r"needs 4 GPUs .* sees 3 from GPU 2 on.* --tp 2 --pp 1, --tp 1 --pp 2\.$"
+    ):
         llmc.load(folder, device=2)

@@ -14,6 +14,8 @@ def rtx(tmp_path_factory):
     def build(model, dtype="float32", **options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LLMC_TENSORRT", "tensorrt-rtx")
-            return llmc.build(model, tmp_path_factory.mktemp("rtx") / "engine", "tensorrt", dtype, **options)
+            return llmc.build(
+                model, tmp_path_factory.mktemp("rtx") / "engine", "tensorrt", dtype, **options
+            )
 
     return build

@@ -25,7 +25,9 @@ class StandIn:
 
     def __init__(self, path, ranges):
         self.model, self.profiles = onnx.load(path), ranges
-        self.types = {x.name: x.type.tensor_type for x in (*self.model.graph.input, *self.model.graph.output)}
+        self.types = {
+            x.name: x.type.tensor_type for x in (*self.model.graph.input, *self.model.graph.output)
+        }
         self.plugins = {node.op_type for node in self.model.graph.node if node.domain == ONNX_DOMAIN}
         if self.plugins:
             ops = [type(name, (_Plugin,), {}) for name in self.plugins]
@@ -57,7 +59,9 @@ class StandIn:
         """The declared shapes, after checking all that TensorRT demands of its bindings."""
         sizes, shapes = {}, {}
         for name, tensor in tensors.items():
-            assert tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 256 == 0, name
+            assert tensor.is_contiguous() and tensor.storage_offset() * tensor.element_size() % 256 == 0, (
+                name
+            )
             dims = self.types[name].shape.dim
             for dim, size in zip(dims, tensor.shape, strict=True):
                 if dim.dim_param:

@@ -53,7 +53,9 @@ def test_each_architecture_builds(tiny, rtx, name):
     assert backend["gpus"].startswith("sm_80, sm_86, sm_89, sm_120")
 
 
-@pytest.mark.parametrize(("name", "left"), [("bert", set()), ("modernbert", set()), ("granite-moe", {"Experts"})])
+@pytest.mark.parametrize(
+    ("name", "left"), [("bert", set()), ("modernbert", set()), ("granite-moe", {"Experts"})]
+)
 def test_encoders_and_experts_build(tiny, rtx, name, left):
     folder = rtx(tiny(name), "bfloat16", gpu_arch="sm_89")
     assert_real_engines(folder)
@@ -94,7 +96,9 @@ def test_fp8_weights_stay_quantised(tiny, rtx):
 @pytest.mark.parametrize("quantize", ["fp8", "int4"])
 def test_products_that_tensorrt_would_widen_stay_with_the_kernels(tiny, only_rtx, tmp_path, quantize):
     with pytest.warns(LlmcWarning, match=f"On sm_86 TensorRT has no fast form for .* {quantize} products"):
-        folder = llmc.build(tiny("llama"), tmp_path / "engine", "tensorrt", quantize=quantize, gpu_arch="sm_86")
+        folder = llmc.build(
+            tiny("llama"), tmp_path / "engine", "tensorrt", quantize=quantize, gpu_arch="sm_86"
+        )
     assert_real_engines(folder)
     assert op_types(folder / STEPS_FILE).count("Linear") >= 8
     assert not any("DequantizeLinear" in op_types(piece) for piece in folder.glob("piece-*.onnx"))
@@ -112,14 +116,18 @@ def test_a_parser_error_names_the_node(tiny, rtx, tmp_path):
     (product,) = [node for node in model.graph.node if node.op_type == "Gemm"]
     product.op_type = "Det"
     onnx.save(model, tmp_path / "piece.onnx")
-    with pytest.raises(llmc.LlmcError, match=rf"cannot parse piece.onnx at node {re.escape(product.name)} \(Det\)"):
+    with pytest.raises(
+        llmc.LlmcError, match=rf"cannot parse piece.onnx at node {re.escape(product.name)} \(Det\)"
+    ):
         builder.build_engine(RTX, tmp_path / "piece.onnx", [], [89], [], True)
 
 
 def test_a_builder_error_gives_the_logged_reason(tiny, rtx):
     folder = rtx(tiny("llama"), "bfloat16", quantize="fp8", adapter_slots=2)
     with pytest.raises(llmc.LlmcError, match=r"could not build piece-0.onnx: .*fp8"):
-        builder.build_engine(RTX, folder / "piece-0.onnx", profiles(read_manifest(folder), 4096), [86], [], True)
+        builder.build_engine(
+            RTX, folder / "piece-0.onnx", profiles(read_manifest(folder), 4096), [86], [], True
+        )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -139,8 +147,12 @@ def test_full_tensorrts_build_path_on_rtxs_builder(tiny, rtx, monkeypatch, tmp_p
 
 
 def test_a_gpu_that_rtx_lacks_names_the_other_library(tiny, only_rtx, tmp_path):
-    done = run("build", tiny("llama"), "-o", tmp_path / "engine", "--target", "tensorrt", "--gpu-arch", "sm_90")
-    assert done.status == 2 and "'.[tensorrt]'" in done.err and "sm_89, sm_120, sm_121, not sm_90" in done.err
+    done = run(
+        "build", tiny("llama"), "-o", tmp_path / "engine", "--target", "tensorrt", "--gpu-arch", "sm_90"
+    )
+    assert (
+        done.status == 2 and "'.[tensorrt]'" in done.err and "sm_89, sm_120, sm_121, not sm_90" in done.err
+    )
     assert not list(tmp_path.iterdir())
 
 
@@ -173,8 +185,16 @@ def test_the_choice_between_two_libraries(monkeypatch, version, gpu, arch, only,
 @pytest.mark.parametrize(
     ("built_with", "gpu", "message"),
     [
-        ({"version": "1.7.0.1"}, 89, f"tensorrt-rtx 1.7.0.1, and this machine has {RTX}.*llmc build .*sm_89"),
-        ({"library": "tensorrt", "version": "11.1"}, 89, f"tensorrt 11.1, and .* has {RTX}.*`tensorrt` extra"),
+        (
+            {"version": "1.7.0.1"},
+            89,
+            f"tensorrt-rtx 1.7.0.1, and this machine has {RTX}.*llmc build .*sm_89",
+        ),
+        (
+            {"library": "tensorrt", "version": "11.1"},
+            89,
+            f"tensorrt 11.1, and .* has {RTX}.*`tensorrt` extra",
+        ),
         ({"gpus": "sm_120"}, 86, "for sm_120, and this GPU is sm_86. Run: llmc build .*--gpu-arch sm_86"),
         ({}, None, "cannot run under Triton's interpreter.*llmc build .*--target cpu"),
     ],
@@ -188,10 +208,14 @@ def test_a_mismatch_names_both_sides_and_the_command(tiny, rtx, only_rtx, built_
 
 
 @pytest.mark.parametrize(("gpu", "target"), [(89, "cuda"), (None, "cpu")])
-def test_a_machine_without_tensorrt_is_not_told_to_overwrite_the_engine(tiny, rtx, monkeypatch, gpu, target):
+def test_a_machine_without_tensorrt_is_not_told_to_overwrite_the_engine(
+    tiny, rtx, monkeypatch, gpu, target
+):
     folder = rtx(tiny("decilm"), "bfloat16")
     monkeypatch.setattr(library, "installed", lambda name: None)
-    with pytest.raises(llmc.LlmcError, match=f"no TensorRT.*pip install tensorrt-rtx==.*--target {target}") as error:
+    with pytest.raises(
+        llmc.LlmcError, match=f"no TensorRT.*pip install tensorrt-rtx==.*--target {target}"
+    ) as error:
         library.matching_library(folder, read_manifest(folder), gpu)
     assert "--force" not in str(error.value)
 

@@ -44,7 +44,9 @@ def uses(path):
             for index, name in enumerate(chain[:-1]):
                 if all(part.isidentifier() for part in chain[index:]):
                     yield name, chain[index + 1 :]
-        elif isinstance(node, ast.ClassDef) and node.bases and ast.unparse(node.bases[0]).startswith("trt."):
+        elif (
+            isinstance(node, ast.ClassDef) and node.bases and ast.unparse(node.bases[0]).startswith("trt.")
+        ):
             methods = [item.name for item in node.body if isinstance(item, ast.FunctionDef)]
             yield from (("trt", [node.bases[0].attr, method]) for method in methods)
 
@@ -61,25 +63,41 @@ def exists(module, kind, attributes):
 def test_every_name_exists_in_tensorrt_rtx():
     seen = set()
     for path in FILES:
-        kinds = RUNTIME | BUILDER | {name: kind for (file, name), kind in RTX_ONLY.items() if file == path.name}
+        kinds = (
+            RUNTIME | BUILDER | {name: kind for (file, name), kind in RTX_ONLY.items() if file == path.name}
+        )
         for name, attributes in uses(path):
             if name in kinds:
                 seen.add(kinds[name])
-                assert exists(tensorrt_rtx, kinds[name], attributes), f"{path.name}: {name}.{'.'.join(attributes)}"
-    assert seen == {*RUNTIME.values(), *BUILDER.values(), *RTX_ONLY.values()}  # or a renamed variable went unchecked
+                assert exists(tensorrt_rtx, kinds[name], attributes), (
+                    f"{path.name}: {name}.{'.'.join(attributes)}"
+                )
+    assert seen == {
+        *RUNTIME.values(),
+        *BUILDER.values(),
+        *RTX_ONLY.values(),
+    }  # or a renamed variable went unchecked
 
 
-@pytest.mark.parametrize("path", [path for path in FILES if path.name in ("runner.py", "plugin.py", "schema.py")])
+@pytest.mark.parametrize(
+    "path", [path for path in FILES if path.name in ("runner.py", "plugin.py", "schema.py")]
+)
 def test_every_runtime_name_exists_in_tensorrt(path):
     used = [(name, attributes) for name, attributes in uses(path) if name in RUNTIME]
-    missing = {attributes[0] for name, attributes in used if not exists(tensorrt, RUNTIME[name], attributes)}
-    assert used and missing <= {"DynamicShapesKernelSpecializationStrategy"}  # which is read for TensorRT-RTX alone
+    missing = {
+        attributes[0] for name, attributes in used if not exists(tensorrt, RUNTIME[name], attributes)
+    }
+    assert used and missing <= {
+        "DynamicShapesKernelSpecializationStrategy"
+    }  # which is read for TensorRT-RTX alone
 
 
 def test_the_plugin_spells_its_methods_as_tensorrt_does():
     from llmc.plugins_trt.plugin import OpPlugin
 
     interfaces = (tensorrt.IPluginV3, tensorrt.IPluginV3OneBuild, tensorrt.IPluginV3OneRuntime)
-    theirs = {name for interface in interfaces for name, member in vars(interface).items() if callable(member)}
+    theirs = {
+        name for interface in interfaces for name, member in vars(interface).items() if callable(member)
+    }
     ours = {name for name in vars(OpPlugin) if not name.startswith("_")}
     assert ours == {name for name in theirs if not name.startswith("_")} - {"destroy", "get_valid_tactics"}

@@ -14,7 +14,9 @@ from tests.support.oracles import FIVE, TOLERANCE, assert_matches, oracle
 pytestmark = [pytest.mark.tensorrt, pytest.mark.filterwarnings("ignore::llmc.base.errors.LlmcWarning")]
 
 
-@pytest.mark.parametrize("name", [*FIVE, "llama", "qwen3", "gemma2", "llama-gptq", "llama-awq", "llama-fp8"])
+@pytest.mark.parametrize(
+    "name", [*FIVE, "llama", "qwen3", "gemma2", "llama-gptq", "llama-awq", "llama-fp8"]
+)
 def test_oracles(built, name):
     folder, expected = oracle(name)
     for options in ({}, {"max_batch_tokens": 7, "kv_cache_tokens": 256}):
@@ -45,7 +47,10 @@ def test_a_step_too_long_to_be_captured_with_an_adapter(tiny, built, tmp_path):
 def test_golden_check(tiny, built, tmp_path, quantize):
     assert run("golden", "record", tiny("llama"), "-o", tmp_path / "golden.json").status == 0
     checked = run(
-        "golden", "check", built(tiny("llama"), "tensorrt", "bfloat16", quantize=quantize), tmp_path / "golden.json"
+        "golden",
+        "check",
+        built(tiny("llama"), "tensorrt", "bfloat16", quantize=quantize),
+        tmp_path / "golden.json",
     )
     assert checked.status == 0, checked.out + checked.err
 

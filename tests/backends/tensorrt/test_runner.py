@@ -31,13 +31,20 @@ def run(request, monkeypatch, tmp_path):
     monkeypatch.setattr(trt, "Runtime", lambda logger: runtime)
     monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
     (tmp_path / "piece-0.engine").touch()
-    runner = EngineRunner(replace(installed("tensorrt-rtx"), name=request.param), tmp_path / "piece-0.engine")
+    runner = EngineRunner(
+        replace(installed("tensorrt-rtx"), name=request.param), tmp_path / "piece-0.engine"
+    )
     scratch = torch.zeros(256, dtype=torch.uint8)
 
     def step(rows, capturing=False):
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
         made = engine.create_execution_context.call_count
-        runner.run({"x": torch.zeros(rows, 8), "weight": torch.zeros(8, 8)}, {"y": torch.zeros(rows, 8)}, {}, scratch)
+        runner.run(
+            {"x": torch.zeros(rows, 8), "weight": torch.zeros(8, 8)},
+            {"y": torch.zeros(rows, 8)},
+            {},
+            scratch,
+        )
         assert not capturing or engine.create_execution_context.call_count == made
         return used[-1]
 
@@ -55,7 +62,11 @@ def test_each_graph_keeps_a_context_to_itself(run):
 
 
 def test_each_profile_has_its_own_context(run):
-    assert [run(rows).set_optimization_profile_async.call_args.args[0] for rows in (256, 257, 1)] == [0, 1, 0]
+    assert [run(rows).set_optimization_profile_async.call_args.args[0] for rows in (256, 257, 1)] == [
+        0,
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("run", ["tensorrt-rtx"], indirect=True)

@@ -51,16 +51,23 @@ def test_quantised_checkpoints(rtx, monkeypatch, name):
     folder, expected = oracle(name)
     stand_in(monkeypatch)
     with llmc.load(rtx(folder), max_batch_size=128) as engine:
-        np.testing.assert_allclose(engine.logits(expected["input_ids.1"]), expected["logits.1"], atol=TOLERANCE)
+        np.testing.assert_allclose(
+            engine.logits(expected["input_ids.1"]), expected["logits.1"], atol=TOLERANCE
+        )
 
 
 @pytest.mark.parametrize("name", FIVE)
 def test_one_piece_with_plugins(built, monkeypatch, tmp_path, name):
     folder, expected = oracle(name)
     stand_in(monkeypatch)
-    with llmc.load(recut(built(folder, "cuda"), tmp_path / "engine", plugins=True), max_batch_size=128) as engine:
+    with llmc.load(
+        recut(built(folder, "cuda"), tmp_path / "engine", plugins=True), max_batch_size=128
+    ) as engine:
         assert_matches(
-            engine, {key: x for key, x in expected.items() if "embedding" not in key}, new_tokens=2, alone=[1]
+            engine,
+            {key: x for key, x in expected.items() if "embedding" not in key},
+            new_tokens=2,
+            alone=[1],
         )
 
 
@@ -91,12 +98,18 @@ def test_adapters_in_slots(tiny, built, monkeypatch, tmp_path, plugins):
 def test_golden_checks_see_every_layer_inside_the_pieces(tiny, built, monkeypatch, tmp_path, plugins):
     class Faulty(StandIn):
         def run(self, inputs, outputs, taps, scratch):
-            wrong = {name: -x if name == "model.layers.0.mlp.down_proj.weight" else x for name, x in inputs.items()}
+            wrong = {
+                name: -x if name == "model.layers.0.mlp.down_proj.weight" else x
+                for name, x in inputs.items()
+            }
             super().run(wrong, outputs, taps, scratch)
 
     prompts, golden = tmp_path / "prompts.jsonl", tmp_path / "golden.json"
     prompts.write_text(f"{PROMPT[:5]}\n")
-    assert run("golden", "record", tiny("llama"), "-o", golden, "--input", prompts, "--max-tokens", 2).status == 0
+    assert (
+        run("golden", "record", tiny("llama"), "-o", golden, "--input", prompts, "--max-tokens", 2).status
+        == 0
+    )
     folder = recut(built(tiny("llama"), "cuda"), tmp_path / "engine", plugins)
     stand_in(monkeypatch)
     assert run("golden", "check", folder, golden).status == 0
@@ -150,7 +163,9 @@ def test_engines_of_format_1_get_signed_codes(tiny, built, monkeypatch, tmp_path
 def test_each_rank_proves_itself_alone(tiny, rtx, monkeypatch, unproven, tmp_path):
     stand_in(monkeypatch, prove=True)
     for rank in (0, 3):
-        assert any(node.op_type == "Collective" for node in load_rank(rtx(tiny("llama"), tp=2, pp=2), rank).graph)
+        assert any(
+            node.op_type == "Collective" for node in load_rank(rtx(tiny("llama"), tp=2, pp=2), rank).graph
+        )
     assert len(list((tmp_path / "cache").rglob("proof-*"))) == 2
 
 
@@ -172,11 +187,18 @@ class DecodesWrongly(StandIn):
 
 @pytest.mark.parametrize(
     ("runner", "fault"),
-    [(LosesCacheWrites, "prefill step, cache.* was not written"), (DecodesWrongly, "decode step, logits is off by 1")],
+    [
+        (LosesCacheWrites, "prefill step, cache.* was not written"),
+        (DecodesWrongly, "decode step, logits is off by 1"),
+    ],
 )
-def test_an_engine_that_disagrees_does_not_serve(tiny, built, monkeypatch, unproven, tmp_path, runner, fault):
+def test_an_engine_that_disagrees_does_not_serve(
+    tiny, built, monkeypatch, unproven, tmp_path, runner, fault
+):
     folder = recut(built(tiny("llama"), "cuda"), tmp_path / "engine", plugins=True)
     stand_in(monkeypatch, runner, prove=True)
-    with pytest.raises(llmc.LlmcError, match=f"will not serve: after a {fault}.*llmc build .* --target cuda"):
+    with pytest.raises(
+        llmc.LlmcError, match=f"will not serve: after a {fault}.*llmc build .* --target cuda"
+    ):
         llmc.load(folder)
     assert not list((tmp_path / "cache").rglob("proof-*"))

@@ -24,7 +24,9 @@ def assert_like_twin(tmp_path):
 
     def check(folder, checkpoint, length=9):
         (prompt,) = random_prompts(length)
-        expected = reference.logits(reference.reference_model(checkpoint.write_twin(tmp_path / "twin")), prompt)
+        expected = reference.logits(
+            reference.reference_model(checkpoint.write_twin(tmp_path / "twin")), prompt
+        )
         with llmc.load(folder, kv_cache_tokens=256) as engine:
             np.testing.assert_allclose(engine.logits(prompt), expected, rtol=0, atol=2e-4)
 

@@ -13,7 +13,9 @@ from tests.support.quantized import FP8_ARGUMENTS, block_fp8, compressed_tensors
 pytestmark = pytest.mark.filterwarnings("ignore:.*no FP8")
 ATTENTION = [f"model.layers.{index}.self_attn" for index in range(2)]
 PLAIN = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-PER_CHANNEL = compressed_tensors({**FP8_ARGUMENTS, "strategy": "channel"}, {**FP8_ARGUMENTS, "strategy": "token"})
+PER_CHANNEL = compressed_tensors(
+    {**FP8_ARGUMENTS, "strategy": "channel"}, {**FP8_ARGUMENTS, "strategy": "token"}
+)
 
 
 @pytest.mark.parametrize(
@@ -23,12 +25,19 @@ PER_CHANNEL = compressed_tensors({**FP8_ARGUMENTS, "strategy": "channel"}, {**FP
         {"settings": PER_CHANNEL, "scale_shape": (-1, 1), "static": False},
         {"settings": compressed_tensors(ignore=[]), "covers": lambda module: "embed" not in module},
         {"settings": {**PLAIN, "activation_scheme": "static"}},
-        {"settings": {**PLAIN, "weight_block_size": None}, "scale_name": "weight_scale_inv", "static": False},
+        {
+            "settings": {**PLAIN, "weight_block_size": None},
+            "scale_name": "weight_scale_inv",
+            "static": False,
+        },
         {
             "settings": {**PLAIN, "ignored_layers": [f"{name}.k_proj" for name in ATTENTION]},
             "covers": lambda module: in_layers(module) and "k_proj" not in module,
         },
-        {"settings": {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "scale_shape": (-1,)},
+        {
+            "settings": {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+            "scale_shape": (-1,),
+        },
     ],
     ids=["tensor", "channel", "head", "plain", "inverse-name", "ignored", "modelopt"],
 )
@@ -38,7 +47,8 @@ def test_fp8_matches_transformers(layout, build, assert_like_twin):
 
 
 BLOCKS = compressed_tensors(
-    {**FP8_ARGUMENTS, "strategy": "block", "block_structure": [32, 32]}, {**FP8_ARGUMENTS, "strategy": "group"}
+    {**FP8_ARGUMENTS, "strategy": "block", "block_structure": [32, 32]},
+    {**FP8_ARGUMENTS, "strategy": "group"},
 )
 
 
@@ -54,7 +64,9 @@ BLOCKS = compressed_tensors(
 def test_block_scales_match_transformers_and_stay_fp8(layout, build, assert_like_twin):
     checkpoint = block_fp8(**layout)
     assert_like_twin(folder := build(checkpoint), checkpoint)
-    weights = [value for name, value in load_graph(folder).initializers.items() if name.endswith("_proj.weight")]
+    weights = [
+        value for name, value in load_graph(folder).initializers.items() if name.endswith("_proj.weight")
+    ]
     assert {value.dtype.name for value in weights} == {"FLOAT8E4M3FN"}
     assert ("fp8-blocks" in read_manifest(folder).requires) == (layout["block"] != (128, 128))
 
@@ -110,7 +122,9 @@ def test_activations_are_rounded_in_16_bits_where_the_checkpoint_does(settings, 
 def test_cache_scales_are_found_under_each_name(names, build):
     checkpoint, pairs = fp8(), [(0.25, 0.5), (2.0, 0.125)]
     for module, pair in zip(ATTENTION, pairs, strict=True):
-        checkpoint.tensors |= {f"{module}.{name}": np.float32(scale) for name, scale in zip(names, pair, strict=True)}
+        checkpoint.tensors |= {
+            f"{module}.{name}": np.float32(scale) for name, scale in zip(names, pair, strict=True)
+        }
         checkpoint.tensors[f"{module}.q_scale"] = np.float32(3)
 
     def scales(folder):
@@ -118,14 +132,22 @@ def test_cache_scales_are_found_under_each_name(names, build):
         return [(node.attributes["k_scale"].value, node.attributes["v_scale"].value) for node in nodes]
 
     assert scales(build(checkpoint)) == [(1, 1), (1, 1)]
-    assert scales(build(checkpoint, kv_dtype="fp8")) == (pairs if names[0] != names[1] else [(v, v) for _, v in pairs])
+    assert scales(build(checkpoint, kv_dtype="fp8")) == (
+        pairs if names[0] != names[1] else [(v, v) for _, v in pairs]
+    )
 
 
 def test_cache_scales_keep_large_values_in_range(build, tmp_path):
     checkpoint, (prompt,) = fp8(), random_prompts(24)
     for module in ATTENTION:  # the same function, with values far past FP8's 448
-        for name, factor in (("v_proj.weight_scale", 4096), ("v_proj.bias", 4096), ("o_proj.weight_scale", 1 / 4096)):
-            checkpoint.tensors[f"{module}.{name}"] = checkpoint.tensors[f"{module}.{name}"] * np.float32(factor)
+        for name, factor in (
+            ("v_proj.weight_scale", 4096),
+            ("v_proj.bias", 4096),
+            ("o_proj.weight_scale", 1 / 4096),
+        ):
+            checkpoint.tensors[f"{module}.{name}"] = checkpoint.tensors[f"{module}.{name}"] * np.float32(
+                factor
+            )
     expected = reference.logits(reference.reference_model(checkpoint.write_twin(tmp_path / "twin")), prompt)
 
     def cost():
@@ -166,7 +188,9 @@ def test_unusable_scales_are_named(changes, message, build):
     checkpoint = fp8()
     for name, value in changes.items():
         checkpoint.tensors.pop(f"{ATTENTION[0]}.{name}", None)
-        checkpoint.tensors |= {} if value is None else {f"{ATTENTION[0]}.{name}": np.asarray(value, np.float32)}
+        checkpoint.tensors |= (
+            {} if value is None else {f"{ATTENTION[0]}.{name}": np.asarray(value, np.float32)}
+        )
     with pytest.raises(llmc.LlmcError, match=message):
         build(checkpoint, kv_dtype="fp8")
 

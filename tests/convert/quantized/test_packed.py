@@ -18,7 +18,9 @@ Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
 @pytest.mark.filterwarnings("ignore:.*no FP8")
-@pytest.mark.parametrize(("name", "format"), [("llama-gptq", "int4"), ("llama-awq", "int4"), ("llama-fp8", "fp8")])
+@pytest.mark.parametrize(
+    ("name", "format"), [("llama-gptq", "int4"), ("llama-awq", "int4"), ("llama-fp8", "fp8")]
+)
 def test_oracles_match_and_stay_quantised(name, format, built):
     folder, expected = oracle(name)
     manifest = read_manifest(built(folder))
@@ -48,7 +50,9 @@ def test_gptq_matches_transformers(bits, settings, build, assert_like_twin):
 
 @pytest.mark.parametrize("group_size", [16, 64, 128])
 def test_awq_matches_transformers(group_size, build, assert_like_twin):
-    checkpoint = awq(group_size=group_size, covers=lambda module: in_layers(module) and "k_proj" not in module)
+    checkpoint = awq(
+        group_size=group_size, covers=lambda module: in_layers(module) and "k_proj" not in module
+    )
     assert_like_twin(build(checkpoint), checkpoint)
 
 
@@ -59,7 +63,9 @@ def test_kernels_read_reordered_groups_with_zero_points(build, assert_like_twin)
 
 
 @pytest.mark.parametrize("model", ["persimmon", "internlm2", "decilm", "t5gemma"])
-@pytest.mark.parametrize("make", [lambda model: gptq(model, sym=False, desc_act=True), awq], ids=["gptq", "awq"])
+@pytest.mark.parametrize(
+    "make", [lambda model: gptq(model, sym=False, desc_act=True), awq], ids=["gptq", "awq"]
+)
 def test_every_layout_of_projections_equals_its_dense_twin(model, make, build, tmp_path):
     checkpoint, (prompt,) = make(model), random_prompts(9)
     dense = llmc.build(checkpoint.write_twin(tmp_path / "twin"), tmp_path / "dense", "cpu")

@@ -43,7 +43,10 @@ MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         (compressed_tensors({"type": "int", "num_bits": 3}, format="pack-quantized"), "num_bits` .* is 3"),
         (compressed_tensors({"type": "float", "num_bits": 4}), "weights` .*'float'.*4"),
-        (compressed_tensors({"type": "int", "num_bits": 4}, {"type": "int", "num_bits": 4}), "input_activations"),
+        (
+            compressed_tensors({"type": "int", "num_bits": 4}, {"type": "int", "num_bits": 4}),
+            "input_activations",
+        ),
         (compressed_tensors({**FP8_ARGUMENTS, "strategy": "block"}), "block_structure"),
         (compressed_tensors(activations={"type": "int", "num_bits": 8}), "input_activations"),
         (compressed_tensors(format="marlin-24"), "marlin-24"),
@@ -62,7 +65,10 @@ def test_other_schemes_are_refused_by_name(settings, named, tmp_path):
 
 def test_two_files_that_disagree_on_the_zero_points_are_refused(tmp_path):
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "checkpoint_format": "gptq_v2"}))
-    assert read_scheme(tmp_path, Config({"quantization_config": GPTQ | {"format": "GPTQ_V2"}})).zero_offset == 0
+    assert (
+        read_scheme(tmp_path, Config({"quantization_config": GPTQ | {"format": "GPTQ_V2"}})).zero_offset
+        == 0
+    )
     with pytest.raises(LlmcError, match="differ in `checkpoint_format`"):
         read_scheme(tmp_path, Config({"quantization_config": GPTQ}))
 
@@ -95,10 +101,15 @@ _VALUES = st.recursive(
 )
 
 
-@given(st.sampled_from([GPTQ, AWQ, MODELOPT, compressed_tensors()]), st.dictionaries(_KEYS, _VALUES, max_size=2))
+@given(
+    st.sampled_from([GPTQ, AWQ, MODELOPT, compressed_tensors()]),
+    st.dictionaries(_KEYS, _VALUES, max_size=2),
+)
 def test_any_settings_give_a_scheme_or_a_message(tmp_path_factory, settings, changes):
     try:
-        scheme = read_scheme(tmp_path_factory.getbasetemp(), Config({"quantization_config": settings | changes}))
+        scheme = read_scheme(
+            tmp_path_factory.getbasetemp(), Config({"quantization_config": settings | changes})
+        )
     except LlmcError as error:
         assert "`quantization_config." in str(error)
     else:
@@ -109,7 +120,9 @@ def test_any_settings_give_a_scheme_or_a_message(tmp_path_factory, settings, cha
     "make",
     [
         gptq,
-        lambda: gptq(bits=8, group_size=-1, sym=False, lm_head=True, covers=lambda module: "embed" not in module),
+        lambda: gptq(
+            bits=8, group_size=-1, sym=False, lm_head=True, covers=lambda module: "embed" not in module
+        ),
         lambda: gptq(desc_act=True),
         awq,
         lambda: block_fp8(block=(24, 48)),
@@ -125,4 +138,7 @@ def test_inspect_sizes_a_config_like_its_engine(make, build, tmp_path):
     (tmp_path / "stored" / "model.safetensors").unlink()
     built = json.loads(llmc("inspect", engine, "--json").out)
     planned = json.loads(llmc("inspect", tmp_path / "stored", "--dtype", "float16", "--json").out)
-    assert (planned["quantization"], planned["weight_bytes"]) == (built["quantization"], built["weight_bytes"])
+    assert (planned["quantization"], planned["weight_bytes"]) == (
+        built["quantization"],
+        built["weight_bytes"],
+    )

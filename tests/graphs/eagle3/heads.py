@@ -37,7 +37,9 @@ def _speculators(layer=(), **more):
 
 
 HEADS = {
-    "original": _original("LlamaForCausalLMEagle3", eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}),
+    "original": _original(
+        "LlamaForCausalLMEagle3", eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}
+    ),
     "original-normed": _original("LlamaForCausalLM", norm_output=True),
     "speculators": _speculators(norm_before_residual=True, eagle_aux_hidden_state_layer_ids=[1, 2, 4]),
     "speculators-before-fc": _speculators({"attention_bias": True}, norm_before_fc=True),
@@ -62,7 +64,10 @@ def tensors(config):
     """As in published heads, only the `speculators` layout has an embedding table."""
     original = "transformer_layer_config" not in config
     settings, count = config.get("transformer_layer_config", config), config["draft_vocab_size"]
-    layer = {f"{name}.weight": (HIDDEN,) for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")}
+    layer = {
+        f"{name}.weight": (HIDDEN,)
+        for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+    }
     layer |= {f"mlp.{name}_proj.weight": (96, HIDDEN) for name in ("gate", "up")}
     layer |= {"mlp.down_proj.weight": (HIDDEN, 96)}
     for name, shape in {"q": (64, 128), "k": (32, 128), "v": (32, 128), "o": (64, 64)}.items():
@@ -72,7 +77,11 @@ def tensors(config):
     if settings["model_type"] == "qwen3":
         layer |= {f"self_attn.{name}_norm.weight": (16,) for name in "qk"}
     shapes = {("midlayer." if original else "layers.0.") + name: shape for name, shape in layer.items()}
-    shapes |= {"fc.weight": (HIDDEN, 3 * HIDDEN), "norm.weight": (HIDDEN,), "lm_head.weight": (count, HIDDEN)}
+    shapes |= {
+        "fc.weight": (HIDDEN, 3 * HIDDEN),
+        "norm.weight": (HIDDEN,),
+        "lm_head.weight": (count, HIDDEN),
+    }
     if config.get("norm_before_fc"):
         shapes["input_norm.weight"] = (3 * HIDDEN,)
     if config.get("fc_norm"):

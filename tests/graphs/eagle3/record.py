@@ -23,7 +23,9 @@ from tests.graphs.eagle3 import heads
 
 def write_target(folder):
     sizes = {"hidden_size": heads.HIDDEN, "vocab_size": heads.VOCABULARY, "max_position_embeddings": 256}
-    config = transformers.LlamaConfig(**sizes, intermediate_size=8, num_hidden_layers=8, num_attention_heads=4)
+    config = transformers.LlamaConfig(
+        **sizes, intermediate_size=8, num_hidden_layers=8, num_attention_heads=4
+    )
     target = transformers.LlamaForCausalLM(config)
     target.model.embed_tokens.weight.data = torch.from_numpy(heads.TABLE)
     target.save_pretrained(folder)
@@ -37,7 +39,10 @@ def load(values, folder, target):
     if "transformer_layer_config" in values:
         proposals = {"proposal_methods": [{"proposal_type": "greedy"}], "default_proposal_method": "greedy"}
         verifier = {"name_or_path": target, "architectures": ["LlamaForCausalLM"]}
-        values = {**values, "speculators_config": {"algorithm": "eagle3", "verifier": verifier, **proposals}}
+        values = {
+            **values,
+            "speculators_config": {"algorithm": "eagle3", "verifier": verifier, **proposals},
+        }
     (folder / "config.json").write_text(json.dumps(values))
     if "transformer_layer_config" not in values:
         Eagle3Converter().convert(folder, folder := folder / "converted", target, validate=False)
@@ -62,5 +67,7 @@ def logits(model):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         target = write_target(Path(scratch, "target"))
-        expected = {name: logits(load(values, Path(scratch, name), target)) for name, values in heads.HEADS.items()}
+        expected = {
+            name: logits(load(values, Path(scratch, name), target)) for name, values in heads.HEADS.items()
+        }
     save_file(expected, Path(__file__).with_name("expected.safetensors"))

@@ -28,7 +28,11 @@ def build(folder, name, target="cpu", changes=(), stored=()):
 def step(executor, has_table, start, features):
     """The logits of these positions, and the state that the last one carries on. All lie in block 1."""
     rows = np.arange(len(features), dtype=np.int32)
-    positions, tokens, block = start + rows, TOKENS[start + rows].astype(np.int32), np.ones((1, 1), np.int32)
+    positions, tokens, block = (
+        start + rows,
+        TOKENS[start + rows].astype(np.int32),
+        np.ones((1, 1), np.int32),
+    )
     batch = replace(
         empty_batch(),
         token_ids=tokens if has_table else -1 - rows,
@@ -55,7 +59,8 @@ def step(executor, has_table, start, features):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [(name, "cpu") for name in HEADS] + [pytest.param("speculators-qwen3", "cuda", marks=pytest.mark.kernels)],
+    [(name, "cpu") for name in HEADS]
+    + [pytest.param("speculators-qwen3", "cuda", marks=pytest.mark.kernels)],
 )
 def test_logits_over_several_draft_steps(tmp_path, name, target):
     folder = build(tmp_path, name, target)

@@ -56,7 +56,9 @@ def test_every_family_and_head(name, tiny, built, tmp_path):
 def test_mistrals_own_format_takes_adapters_in_transformers_row_order(built, tmp_path):
     usual, own = oracle("mistral")[0], oracle("mistral-consolidated")[0]
     adapter = write_adapter(tmp_path / "adapter", usual)
-    expected = reference.logits(reference.reference_model(write_merged(tmp_path / "merged", usual, adapter)), PROMPT)
+    expected = reference.logits(
+        reference.reference_model(write_merged(tmp_path / "merged", usual, adapter)), PROMPT
+    )
     close(outputs(built(own, lora=adapter)), expected)
     close(outputs(built(own, adapter_slots=1), adapter), expected)
 
@@ -92,7 +94,9 @@ def test_a_slot_reads_its_input_before_fp8_products_round_it(tiny, built, tmp_pa
 
 
 def divergence(logits, checkpoint):
-    exact = reference.forward(reference.reference_model(checkpoint), PROMPT).logits[0].log_softmax(1).numpy()
+    exact = (
+        reference.forward(reference.reference_model(checkpoint), PROMPT).logits[0].log_softmax(1).numpy()
+    )
     rounded = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     return (np.exp(exact) * (exact - rounded)).sum(axis=1).mean()
 
@@ -116,7 +120,9 @@ def widened_gptq(folder, out):
         tensors[f"{module}.weight"] = ((codes - zeros[groups]) * scales[groups].astype(np.float64)).T
     values = json.loads((folder / "config.json").read_text())
     del values["quantization_config"]
-    return write_checkpoint(out, values, {name: np.ascontiguousarray(t, np.float32) for name, t in tensors.items()})
+    return write_checkpoint(
+        out, values, {name: np.ascontiguousarray(t, np.float32) for name, t in tensors.items()}
+    )
 
 
 @pytest.mark.parametrize("targets", [None, ["k_proj", "down_proj"]])
@@ -124,7 +130,9 @@ def test_a_published_quantised_base_is_not_rounded_again(targets, built, tmp_pat
     folder, _ = oracle("llama-gptq")
     dense = widened_gptq(folder, tmp_path / "dense")
     adapter = write_adapter(tmp_path / "adapter", dense, targets=targets)
-    expected = reference.logits(reference.reference_model(write_merged(tmp_path / "merged", dense, adapter)), PROMPT)
+    expected = reference.logits(
+        reference.reference_model(write_merged(tmp_path / "merged", dense, adapter)), PROMPT
+    )
     close(outputs(built(folder, lora=adapter)), expected)
     close(outputs(built(folder, adapter_slots=1), adapter), expected)
     if targets:
@@ -157,4 +165,6 @@ def test_a_packed_product_takes_one_lora_and_nothing_folds_across_it(tiny, built
     loras = [node for node in graph if node.op_type == "Lora"]
     assert len(loras) == 2 * 4 + 2
     assert all(node.inputs[0].producer().inputs[0] is node.inputs[1] for node in loras)
-    assert (engine / GRAPH_FILE).stat().st_size < 2 * (built(tiny("llama"), "cuda") / GRAPH_FILE).stat().st_size
+    assert (engine / GRAPH_FILE).stat().st_size < 2 * (
+        built(tiny("llama"), "cuda") / GRAPH_FILE
+    ).stat().st_size

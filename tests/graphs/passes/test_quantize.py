@@ -40,17 +40,23 @@ def on_grid(config, format):
 @pytest.mark.kernels
 @pytest.mark.parametrize("format", FORMATS)
 def test_kernels_give_exactly_the_rounded_weights(format, tmp_path):
-    folder = write_checkpoint(tmp_path / "stored", CONFIGS["llama-tied"], on_grid(CONFIGS["llama-tied"], format))
+    folder = write_checkpoint(
+        tmp_path / "stored", CONFIGS["llama-tied"], on_grid(CONFIGS["llama-tied"], format)
+    )
     model = reference.reference_model(folder)
     with llmc.load(llmc.build(folder, tmp_path / "engine", "cuda", "float32", quantize=format)) as engine:
-        np.testing.assert_allclose(engine.logits(PROMPT), reference.logits(model, PROMPT), rtol=0, atol=2e-4)
+        np.testing.assert_allclose(
+            engine.logits(PROMPT), reference.logits(model, PROMPT), rtol=0, atol=2e-4
+        )
         (completion,) = engine.generate([PROMPT], max_tokens=2, ignore_eos=True)
     assert completion.token_ids == reference.greedy(model, PROMPT, 2)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_cpu_adds_only_the_rounding_of_inputs(format, tmp_path):
-    folder = write_checkpoint(tmp_path / "stored", CONFIGS["llama-tied"], on_grid(CONFIGS["llama-tied"], format))
+    folder = write_checkpoint(
+        tmp_path / "stored", CONFIGS["llama-tied"], on_grid(CONFIGS["llama-tied"], format)
+    )
     expected = reference.logits(reference.reference_model(folder), PROMPT)
     with llmc.load(llmc.build(folder, tmp_path / "engine", "cpu", quantize=format)) as engine:
         assert divergence(expected, engine.logits(PROMPT)) < (1e-8 if format == "fp8" else 2e-3)
@@ -60,8 +66,14 @@ def test_the_cpu_adds_only_the_rounding_of_inputs(format, tmp_path):
 def test_every_architecture_and_head_takes_int8(model, tiny, built):
     folder = built(tiny(model), quantize="int8")
     nodes = [node for node in load_graph(folder) if "format" in node.attributes]
-    dense = [node.name for node in nodes if node.attributes["format"].value == "dense" and node.op_type != "Embed"]
-    assert all(re.match(r"[^/]*(score|_head|classifier|pooler|head\.dense|\.gate/|router)", name) for name in dense)
+    dense = [
+        node.name
+        for node in nodes
+        if node.attributes["format"].value == "dense" and node.op_type != "Embed"
+    ]
+    assert all(
+        re.match(r"[^/]*(score|_head|classifier|pooler|head\.dense|\.gate/|router)", name) for name in dense
+    )
     assert set(formats(folder, "Experts")) <= {"int8"}
     assert sum("gate/" in name or "router" in name for name in dense) == len(formats(folder, "Experts"))
     assert formats(folder, "Embed")[1:] in ([], ["dense"], ["dense", "dense"])  # positions and token types
@@ -81,12 +93,16 @@ def test_every_architecture_and_head_takes_int8(model, tiny, built):
         ({"tie_word_embeddings": True}, "cuda", "fp8", "dense", "fp8"),
     ],
 )
-def test_a_large_head_is_quantised_and_shared_with_its_table(changes, target, format, table, head, tmp_path):
+def test_a_large_head_is_quantised_and_shared_with_its_table(
+    changes, target, format, table, head, tmp_path
+):
     folder = write_checkpoint(tmp_path / "stored", CONFIGS["llama"] | changes)
     engine = llmc.build(folder, tmp_path / "engine", target, quantize=format)
     assert (formats(engine, "Embed"), formats(engine)) == ([table], [format] * 8 + [head])
     nodes = [node for node in load_graph(engine) if node.op_type in ("Embed", "Linear")]
-    assert (nodes[0].inputs[2] is nodes[-1].inputs[1]) == ("tie_word_embeddings" in changes and table == head)
+    assert (nodes[0].inputs[2] is nodes[-1].inputs[1]) == (
+        "tie_word_embeddings" in changes and table == head
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,8 +116,12 @@ def test_a_large_head_is_quantised_and_shared_with_its_table(changes, target, fo
         ("cuda", "fp8", "sm_80", False, "sm_80 has no FP8 tensor cores.*widened to bfloat16"),
     ],
 )
-def test_the_build_says_what_the_target_does(target, format, gpu_arch, rounds, warning, tiny, tmp_path, recwarn):
-    manifest = read_manifest(llmc.build(tiny("llama"), tmp_path / "engine", target, quantize=format, gpu_arch=gpu_arch))
+def test_the_build_says_what_the_target_does(
+    target, format, gpu_arch, rounds, warning, tiny, tmp_path, recwarn
+):
+    manifest = read_manifest(
+        llmc.build(tiny("llama"), tmp_path / "engine", target, quantize=format, gpu_arch=gpu_arch)
+    )
     assert (manifest.quantization, manifest.rounds_activations) == (format, rounds)
     said = [str(caught.message) for caught in recwarn if caught.category is LlmcWarning]
     assert len(said) == bool(warning) and all(re.search(warning, message) for message in said)
@@ -153,5 +173,7 @@ with llmc.load(sys.argv[1], kv_cache_tokens=64) as engine:
     print(held() - before)
 """
     folder = built(smollm2, "ort-cpu", quantize=format)
-    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, folder], capture_output=True, text=True, check=True
+    )
     assert int(done.stdout) < 2 * read_manifest(folder).parameters  # float32 would take 4 bytes each

@@ -90,7 +90,9 @@ def test_a_layer_costs_two_all_reduces_and_four_products(tiny, built, name):
     whole, part = load_graph(built(tiny(name))), load_graph(built(tiny(name), tp=2) / "rank-1")
     kinds = [op_of(node).kind for node in part if node.op_type == "Collective"]
     assert kinds == ["all_reduce"] * (1 + 2 * 2) + ["all_gather"]  # the embedding, two layers, the logits
-    assert [node.op_type for node in part if node.op_type != "Collective"] == [node.op_type for node in whole]
+    assert [node.op_type for node in part if node.op_type != "Collective"] == [
+        node.op_type for node in whole
+    ]
     assert weight_bytes(part) < 0.51 * weight_bytes(whole)
 
 
@@ -111,25 +113,47 @@ def test_kv_heads_are_replicated_layer_by_layer(tiny, built):
 @pytest.mark.parametrize(
     ("changes", "flags", "cause", "layouts"),
     [
-        ({}, ["--tp", 3], "4 attention heads do not divide among 3", "--tp 1, 2, 4, each with any --pp up to 2"),
-        ({"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 16}, ["--tp", 2], "3 KV heads", "1, 3, 6,"),
+        (
+            {},
+            ["--tp", 3],
+            "4 attention heads do not divide among 3",
+            "--tp 1, 2, 4, each with any --pp up to 2",
+        ),
+        (
+            {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 16},
+            ["--tp", 2],
+            "3 KV heads",
+            "1, 3, 6,",
+        ),
         ({"intermediate_size": 3}, ["--tp", 4], "too few for 4 ranks", "--tp 1, 2, each"),
         ({}, ["--tp", 4, "--quantize", "int4"], "inside a quantisation group", "--tp 1, 2, each"),
         ({}, ["--pp", 3], "every stage needs a layer", "--pp up to 2"),
     ],
 )
-def test_a_layout_that_cannot_work_is_refused_with_those_that_would(tmp_path, changes, flags, cause, layouts):
+def test_a_layout_that_cannot_work_is_refused_with_those_that_would(
+    tmp_path, changes, flags, cause, layouts
+):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", CONFIGS["llama"] | changes)
-    for command in (["inspect", checkpoint], ["build", checkpoint, "-o", tmp_path / "engine", "--target", "cpu"]):
+    for command in (
+        ["inspect", checkpoint],
+        ["build", checkpoint, "-o", tmp_path / "engine", "--target", "cpu"],
+    ):
         done = run(*command, *flags)
         assert done.status == 2 and cause in done.err and layouts in done.err
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint"]
 
 
 def test_inspect_sizes_each_rank_from_the_config(tmp_path):
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    sizes = {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
     config = tmp_path / "config.json"
-    config.write_text(json.dumps(CONFIGS["llama-tied"] | sizes | {"vocab_size": 32768, "num_hidden_layers": 32}))
+    config.write_text(
+        json.dumps(CONFIGS["llama-tied"] | sizes | {"vocab_size": 32768, "num_hidden_layers": 32})
+    )
     facts = json.loads(run("inspect", config, "--tp", 4, "--pp", 2, "--gpu-memory", 24, "--json").out)
 
     layer = 2 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
@@ -143,5 +167,8 @@ def test_inspect_sizes_each_rank_from_the_config(tmp_path):
     assert facts["fits"] and facts["cache_tokens"] == pytest.approx(0.9 * free / cache, rel=1e-3)
 
     small = run("inspect", config, "--tp", 2, "--gpu-memory", 4).out
-    assert [line.split()[-1] for line in small.splitlines() if line.startswith(("fits", "cache cap"))] == ["no", "0"]
+    assert [line.split()[-1] for line in small.splitlines() if line.startswith(("fits", "cache cap"))] == [
+        "no",
+        "0",
+    ]
     assert small.splitlines()[-1].split()[:3] == ["1", "0", "1"]

@@ -47,7 +47,9 @@ def folders(checkpoints, built, tiny):
 def server(folders, checkpoints):
     names = [word for name in folders for word in ("--name", name)]
     limits = "--kv-cache-tokens", 32768, "--threads", 1, "--max-body-bytes", 1 << 20
-    with serving(*folders.values(), *names, "--adapter", f"tuned={checkpoints / 'adapter'}", *limits) as server:
+    with serving(
+        *folders.values(), *names, "--adapter", f"tuned={checkpoints / 'adapter'}", *limits
+    ) as server:
         yield server
 
 

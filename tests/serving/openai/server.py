@@ -29,16 +29,22 @@ class Server:
         """The data of each event of a stream, up to the [DONE] that ends all but a response's."""
         response = self.http.post(path, json=body | {"stream": True})
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
-        data = [line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")]
+        data = [
+            line.removeprefix("data: ") for line in response.text.splitlines() if line.startswith("data: ")
+        ]
         assert path == "/v1/responses" or data.pop() == "[DONE]"
         return [*map(json.loads, data)]
 
     def metric(self, name, **labels):
         samples = (
-            s for family in text_string_to_metric_families(self.http.get("/metrics").text) for s in family.samples
+            s
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for s in family.samples
         )
         return sum(
-            sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()
+            sample.value
+            for sample in samples
+            if sample.name == name and labels.items() <= sample.labels.items()
         )
 
 

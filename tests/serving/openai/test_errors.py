@@ -92,7 +92,9 @@ def test_malformed_body(server, body):
     assert response.status_code == 400 and response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("body", [bodies.ChatBody, bodies.CompletionBody, bodies.ResponseBody, bodies.ClassifyBody])
+@pytest.mark.parametrize(
+    "body", [bodies.ChatBody, bodies.CompletionBody, bodies.ResponseBody, bodies.ClassifyBody]
+)
 def test_many_faults_are_not_each_listed(body):
     """Listing them would stall every stream."""
     mapping = {f"key {index}": [] for index in range(1000)}
@@ -107,19 +109,29 @@ def test_what_is_absent_or_too_large(server):
     assert server.post(COMPLETIONS, 404, model="../other", prompt="a")["error"]["code"] == "model_not_found"
     assert server.post("/v1/images", 404)["error"] and server.post("/health", 405)["error"]
     assert server.http.get("/openapi.json").json()["paths"][CHATS]
-    assert "256 keys" in server.post(COMPLETIONS, 400, **{str(key): 1 for key in range(300)})["error"]["message"]
+    assert (
+        "256 keys"
+        in server.post(COMPLETIONS, 400, **{str(key): 1 for key in range(300)})["error"]["message"]
+    )
     assert "1,048,576" in server.post(COMPLETIONS, 413, prompt="a" * (1 << 20))["error"]["message"]
     assert server.http.post(COMPLETIONS, content=iter([b"a" * (1 << 19)] * 3)).status_code == 413
-    assert server.post(COMPLETIONS, model="chat", prompt="a", user="ada", suffix=None, audio=None)["choices"]
+    assert server.post(COMPLETIONS, model="chat", prompt="a", user="ada", suffix=None, audio=None)[
+        "choices"
+    ]
 
 
 def test_health_and_requests_fail_once_the_engine_has(folders):
     async def main(runtime):
         transport = httpx.ASGITransport(create_app({"chat": runtime}, None, 1000))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
-            assert (await http.get("/health")).status_code == (await http.head("/health")).status_code == 200
+            assert (
+                (await http.get("/health")).status_code == (await http.head("/health")).status_code == 200
+            )
             endless = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True}
-            running = [asyncio.create_task(http.post(COMPLETIONS, json=endless | {"stream": s})) for s in (False, True)]
+            running = [
+                asyncio.create_task(http.post(COMPLETIONS, json=endless | {"stream": s}))
+                for s in (False, True)
+            ]
             while runtime.stats()["running"] < 2:
                 await asyncio.sleep(0.01)
             runtime.close()

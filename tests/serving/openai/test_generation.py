@@ -12,7 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 CHATS, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "hello"}]
-DAYS = {"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"], "additionalProperties": False}
+DAYS = {
+    "type": "object",
+    "properties": {"days": {"enum": [1, 2]}},
+    "required": ["days"],
+    "additionalProperties": False,
+}
 RAIN = {"name": "rain", "parameters": DAYS}
 TOOLS = [{"type": "function", "function": RAIN}]
 
@@ -46,14 +51,18 @@ def test_chat_samples_as_the_engine_does_streamed_or_not(server, engine):
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_prompts_as_transformers_does(server, checkpoints, tokenizer, max_tokens):
     prompts = [tokenizer.encode(text) for text in ("the quick 🦊", "lazy dogs")]
-    body = server.post(COMPLETIONS, model="chat", prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, n=2)
+    body = server.post(
+        COMPLETIONS, model="chat", prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, n=2
+    )
     model = AutoModelForCausalLM.from_pretrained(checkpoints / "chat", dtype=torch.float32)
     assert [choice["index"] for choice in body["choices"]] == [0, 1, 2, 3]
     for choice in body["choices"]:
         ids, found = prompts[choice["index"] // 2], choice["logprobs"]
         rows = model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).detach().numpy()
         assert len(found["tokens"]) == len(ids) + max_tokens and found["token_logprobs"][0] is None
-        np.testing.assert_allclose(found["token_logprobs"][1 : len(ids)], rows[range(len(rows)), ids[1:]], atol=2e-4)
+        np.testing.assert_allclose(
+            found["token_logprobs"][1 : len(ids)], rows[range(len(rows)), ids[1:]], atol=2e-4
+        )
         best = [max(top.values()) for top in found["top_logprobs"][1 : len(ids)]]
         np.testing.assert_allclose(best, rows.max(1), atol=2e-4)
         assert choice["text"][found["text_offset"][2] :].startswith(found["tokens"][2])
@@ -68,7 +77,9 @@ def test_completions_of_text_and_their_cached_tokens(server, engine):
     *chunks, last = server.events(COMPLETIONS, model="chat", prompt=prompts[0], **options)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == prompts[0] + expected[0]
     assert (
-        whole.usage.prompt_tokens_details.cached_tokens == 0 < last["usage"]["prompt_tokens_details"]["cached_tokens"]
+        whole.usage.prompt_tokens_details.cached_tokens
+        == 0
+        < last["usage"]["prompt_tokens_details"]["cached_tokens"]
     )
 
 
@@ -77,11 +88,16 @@ def test_defaults_come_from_the_checkpoint_unless_given(server, engine):
         return server.post(COMPLETIONS, model="greedy", prompt="the", **options)["choices"][0]["text"]
 
     assert text() == engine.generate("the", max_tokens=3)[0].text
-    assert text(top_k=0, seed=1, max_tokens=5) == engine.generate("the", temperature=1.0, seed=1, max_tokens=5)[0].text
+    assert (
+        text(top_k=0, seed=1, max_tokens=5)
+        == engine.generate("the", temperature=1.0, seed=1, max_tokens=5)[0].text
+    )
 
 
 def test_engine_without_a_tokenizer_answers_with_ids(server):
-    body = server.post(COMPLETIONS, model="mute", prompt=[1, 5], max_tokens=2, logprobs=0, logit_bias={7: 100})
+    body = server.post(
+        COMPLETIONS, model="mute", prompt=[1, 5], max_tokens=2, logprobs=0, logit_bias={7: 100}
+    )
     (choice,) = body["choices"]
     assert (choice["token_ids"], choice["logprobs"]["tokens"]) == ([7, 7], ["token_id:7"] * 2)
 
@@ -95,7 +111,11 @@ def test_logit_bias(server, tokenizer):
 def test_adapter_is_a_model(server, engine, checkpoints):
     engine.load_adapter("tuned", checkpoints / "adapter")
     tuned, base = (engine.generate("the", max_tokens=16, adapter=name)[0].text for name in ("tuned", None))
-    assert server.post(COMPLETIONS, model="tuned", prompt="the", temperature=0)["choices"][0]["text"] == tuned != base
+    assert (
+        server.post(COMPLETIONS, model="tuned", prompt="the", temperature=0)["choices"][0]["text"]
+        == tuned
+        != base
+    )
     listed = {card["id"]: card["parent"] for card in server.http.get("/v1/models").json()["data"]}
     assert listed == {"chat": None, "tuned": "chat", "greedy": None, "mute": None, "ranker": None}
     assert server.http.get("/v1/models/tuned").json()["id"] == "tuned"
@@ -107,9 +127,14 @@ def test_tool_call_and_its_result(server, tokenizer):
     (choice,) = ChatCompletion.model_validate(body).choices
     (call,) = choice.message.tool_calls
     jsonschema.validate(arguments := json.loads(call.function.arguments), DAYS)
-    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "rain")
+    assert (choice.finish_reason, choice.message.content, call.function.name) == (
+        "tool_calls",
+        None,
+        "rain",
+    )
     *_, last = map(
-        ChatCompletionChunk.model_validate, server.events(CHATS, messages=HELLO, tool_choice=TOOLS[0], **options)
+        ChatCompletionChunk.model_validate,
+        server.events(CHATS, messages=HELLO, tool_choice=TOOLS[0], **options),
     )
     assert last.choices[0].delta.tool_calls[0].model_dump() == call.model_dump() | {"index": 0}
 
@@ -125,7 +150,9 @@ def test_tool_call_and_its_result(server, tokenizer):
         {"type": "function_call", "call_id": call.id, "name": "rain", "arguments": call.function.arguments},
         {"type": "function_call_output", "call_id": call.id, "output": "dogs"},
     ]
-    body = server.post(RESPONSES, model="chat", input=items, tools=[{"type": "function", **RAIN}], max_output_tokens=1)
+    body = server.post(
+        RESPONSES, model="chat", input=items, tools=[{"type": "function", **RAIN}], max_output_tokens=1
+    )
     assert body["usage"]["input_tokens"] == len(ids)
 
 
@@ -134,22 +161,31 @@ def test_response_format(server):
     body = server.post(CHATS, model="chat", messages=HELLO, response_format=form)
     jsonschema.validate(json.loads(body["choices"][0]["message"]["content"]), DAYS)
     body = server.post(
-        RESPONSES, model="chat", input="hello", text={"format": {**form["json_schema"], "type": form["type"]}}
+        RESPONSES,
+        model="chat",
+        input="hello",
+        text={"format": {**form["json_schema"], "type": form["type"]}},
     )
     jsonschema.validate(json.loads(Response.model_validate(body).output_text), DAYS)
 
 
 def test_reasoning_is_apart_from_the_text(server, tokenizer):
     (token,) = tokenizer.encode("hello", add_special_tokens=False)
-    options = {"model": "chat", "chat_template_kwargs": {"enable_thinking": True}, "logit_bias": {token: 100}}
+    options = {
+        "model": "chat",
+        "chat_template_kwargs": {"enable_thinking": True},
+        "logit_bias": {token: 100},
+    }
     message = server.post(CHATS, messages=HELLO, max_tokens=2, **options)["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("hellohello", "")
-    response = Response.model_validate(server.post(RESPONSES, input="hello", max_output_tokens=2, **options))
+    response = Response.model_validate(
+        server.post(RESPONSES, input="hello", max_output_tokens=2, **options)
+    )
     assert [(item.type, item.content[0].text) for item in response.output] == [("reasoning", "hellohello")]
     assert (response.status, response.usage.output_tokens_details.reasoning_tokens) == ("incomplete", 2)
-    message = server.post(CHATS, messages=HELLO, max_tokens=2, reasoning_effort="none", **options)["choices"][0][
-        "message"
-    ]
+    message = server.post(CHATS, messages=HELLO, max_tokens=2, reasoning_effort="none", **options)[
+        "choices"
+    ][0]["message"]
     assert (message.get("reasoning"), message["content"]) == (None, "hellohello")
 
 
@@ -166,7 +202,10 @@ def test_response_events_add_up_to_the_response(server, engine):
     (expected,) = engine.generate(chat, max_tokens=8, parse_response=True)
     options = {"model": "chat", "instructions": "the fox", "temperature": 0}
     options["input"] = [{"role": "user", "content": [{"type": "input_text", "text": "hello"}]}]
-    assert Response.model_validate(server.post(RESPONSES, max_output_tokens=8, **options)).output_text == expected.text
+    assert (
+        Response.model_validate(server.post(RESPONSES, max_output_tokens=8, **options)).output_text
+        == expected.text
+    )
     read = TypeAdapter(ResponseStreamEvent).validate_python
     events = [*map(read, server.events(RESPONSES, max_output_tokens=8, **options))]
     assert [event.sequence_number for event in events] == [*range(len(events))]

@@ -39,7 +39,9 @@ def is_data(line):
 
 
 def is_idle(server):
-    return not any(map(server.metric, ("llmc_requests_running", "llmc_requests_waiting", "llmc_cache_tokens_used")))
+    return not any(
+        map(server.metric, ("llmc_requests_running", "llmc_requests_waiting", "llmc_cache_tokens_used"))
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -54,7 +56,9 @@ def test_leaving_frees_the_blocks(server, stream):
 def test_stalled_reader_holds_nobody_up(server):
     """Its events come to more than the sockets can hold."""
     before = server.metric("llmc_generated_tokens_total")
-    with send(server, COMPLETIONS, ENDLESS | {"stream": True, "n": 16, "max_tokens": 128, "logprobs": 100}) as slow:
+    with send(
+        server, COMPLETIONS, ENDLESS | {"stream": True, "n": 16, "max_tokens": 128, "logprobs": 100}
+    ) as slow:
         wait_for(lambda: server.metric("llmc_generated_tokens_total") - before == 16 * 128)
         assert server.post(COMPLETIONS, **ENDLESS | {"max_tokens": 2})["usage"]["completion_tokens"] == 2
         wait_for(lambda: is_idle(server))
@@ -78,7 +82,9 @@ def test_metrics_count_requests_and_time_tokens(server):
 
 def test_key_queue_and_sigterm(folders):
     limits = "--max-batch-size", 1, "--max-waiting", 1, "--kv-cache-tokens", 16384, "--threads", 1
-    with serving(folders["chat"], "--name", "chat", *limits, env=os.environ | {"LLMC_API_KEY": "k"}) as server:
+    with serving(
+        folders["chat"], "--name", "chat", *limits, env=os.environ | {"LLMC_API_KEY": "k"}
+    ) as server:
         assert server.url.startswith("http://127.0.0.1:") and server.http.get("/health").status_code == 200
         for path in "/v1/models", "/metrics", "/openapi.json", "/absent":
             assert server.http.get(path).status_code == 401
@@ -121,7 +127,10 @@ def test_mixed_requests_with_disconnects_leave_nothing_held(server):
                 ("/v1/chat/completions", chat | {"n": 2, "stream": rng.random() < 0.5}),
                 ("/v1/chat/completions", chat | {"model": "tuned", "regex": f"[a-z]+{seed}"}),
                 ("/v1/responses", {"model": "chat", "input": text, "max_output_tokens": 6, "stream": True}),
-                (COMPLETIONS, {"model": "chat", "prompt": text, "echo": True, "logprobs": 2, "max_tokens": 2}),
+                (
+                    COMPLETIONS,
+                    {"model": "chat", "prompt": text, "echo": True, "logprobs": 2, "max_tokens": 2},
+                ),
                 ("/v1/embeddings", {"model": "chat", "input": [text, "a"]}),
                 ("/v1/rerank", {"model": "ranker", "query": "a", "documents": [text]}),
             ]

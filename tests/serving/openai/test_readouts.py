@@ -28,7 +28,9 @@ def test_pairs_are_scored_as_by_transformers(server, checkpoints):
     assert len(server.post("/classify", model="ranker", input=TEXTS[:2])["data"]) == 2
 
     documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
-    body = server.post("/v1/rerank", model="ranker", query="fox", documents=documents, top_n=2, return_documents=True)
+    body = server.post(
+        "/v1/rerank", model="ranker", query="fox", documents=documents, top_n=2, return_documents=True
+    )
     assert body["results"] == [
         {
             "index": i,

@@ -16,7 +16,9 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(repository):
-    with running_server(repository, "--model-control-mode=explicit", "--disable-auto-complete-config") as server:
+    with running_server(
+        repository, "--model-control-mode=explicit", "--disable-auto-complete-config"
+    ) as server:
         yield server
         processes = server.processes()
     assert server.process.returncode == 0, "a model did not unload"

@@ -23,12 +23,16 @@ def test_adapters_come_and_go_while_serving(server, serve, repository, built, ti
         return np.atleast_1d(reply["loaded"]).tolist() if status == 200 else (status, reply["error"])
 
     def assert_is_merged(name, folder):
-        checkpoint = write_merged(tmp_path / f"merged-{name}", tiny("llama"), folder) if name else tiny("llama")
+        checkpoint = (
+            write_merged(tmp_path / f"merged-{name}", tiny("llama"), folder) if name else tiny("llama")
+        )
         with llmc.load(built(checkpoint), threads=1) as merged:
             params = {"max_tokens": 8, "lora_name": name}
             (response,) = server.generate("tuned", input_ids=PROMPT, sampling_parameters=params)
             assert response["output_ids"].tolist() == [merged.generate([PROMPT], max_tokens=8)[0].token_ids]
-            actual = server.infer("tuned_embed", {"adapter": name} if name else None, input_ids=[PROMPT])["embedding"]
+            actual = server.infer("tuned_embed", {"adapter": name} if name else None, input_ids=[PROMPT])[
+                "embedding"
+            ]
             np.testing.assert_allclose(actual, merged.embed([PROMPT]), rtol=0, atol=TOLERANCE)
 
     shipped = write_adapter(tmp_path / "shipped", tiny("llama"), seed=1)
@@ -57,7 +61,10 @@ def test_adapters_come_and_go_while_serving(server, serve, repository, built, ti
 
 
 def test_an_adapter_that_cannot_load_is_refused_at_export(built, tiny, slotted, tmp_path):
-    good, other = write_adapter(tmp_path / "good", tiny("llama")), write_adapter(tmp_path / "other", tiny("qwen3"))
+    good, other = (
+        write_adapter(tmp_path / "good", tiny("llama")),
+        write_adapter(tmp_path / "other", tiny("qwen3")),
+    )
     for engine, adapters, cause in [
         (slotted, [f"a={other}"], "another base model"),
         (slotted, [f"../a={good}"], "An adapter's name"),
@@ -66,6 +73,8 @@ def test_an_adapter_that_cannot_load_is_refused_at_export(built, tiny, slotted, 
         (slotted, [f"a={good}", f"a={good}"], "a name of its own"),
         (built(tiny("llama")), [f"a={good}"], "--adapter-slots 1"),
     ]:
-        done = commands.llmc("triton", engine, "-o", tmp_path / "models", *(f"--adapter={a}" for a in adapters))
+        done = commands.llmc(
+            "triton", engine, "-o", tmp_path / "models", *(f"--adapter={a}" for a in adapters)
+        )
         assert (done.status, cause in done.err) == (2, True), done.err
         assert sorted(path.name for path in tmp_path.iterdir()) == ["good", "other"]

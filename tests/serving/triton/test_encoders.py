@@ -57,7 +57,10 @@ def test_a_reranker_scores_pairs(server, serve, built, reranker):
 def test_a_version_with_other_prompts_is_refused(built, embedder, tmp_path):
     other = shutil.copytree(embedder, tmp_path / "other")
     amend(other / "config_sentence_transformers.json", default_prompt_name="query")
-    exports = [commands.llmc("triton", built(folder), "-o", tmp_path / "m") for folder in (embedder, embedder, other)]
+    exports = [
+        commands.llmc("triton", built(folder), "-o", tmp_path / "m")
+        for folder in (embedder, embedder, other)
+    ]
     assert [done.status for done in exports] == [0, 0, 2]
     assert "`default_prompt`, so stored vectors" in exports[2].err
 

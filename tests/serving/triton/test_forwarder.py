@@ -23,7 +23,10 @@ def column(values):
 def test_text_and_chats(server, chat):
     assert_close(server.infer("chat_embed", text_input=column(TEXTS))["embedding"], chat.embed(TEXTS))
     chats = [[{"role": "user", "content": text}] for text in TEXTS]
-    assert_close(server.infer("chat_embed", messages=column([*map(json.dumps, chats)]))["embedding"], chat.embed(chats))
+    assert_close(
+        server.infer("chat_embed", messages=column([*map(json.dumps, chats)]))["embedding"],
+        chat.embed(chats),
+    )
 
 
 def test_the_keywords_of_embed(server, chat):
@@ -34,7 +37,9 @@ def test_the_keywords_of_embed(server, chat):
 
 def test_hidden_states_of_padded_rows(server, chat):
     prompts = random_prompts(3, 9)
-    outputs = server.infer("chat_hidden", input_ids=[prompts[0] + [-1] * 6, prompts[1]], input_lengths=[[3], [9]])
+    outputs = server.infer(
+        "chat_hidden", input_ids=[prompts[0] + [-1] * 6, prompts[1]], input_lengths=[[3], [9]]
+    )
     expected = np.stack([np.pad(chat.hidden(prompt), [(0, 9 - len(prompt)), (0, 0)]) for prompt in prompts])
     assert_close(outputs["hidden_states"], expected)
     assert outputs["num_input_tokens"].tolist() == [[3], [9]]

@@ -10,7 +10,14 @@ from tests.support.server import wait_until, write_text_checkpoint
 from tests.support.tokenizers import TEMPLATE, write_tokenizer
 
 PROMPT = "the quick café 🦊"
-EXTRAS = ("finish_reason", "cumulative_logprob", "logprobs", "num_input_tokens", "num_output_tokens", "output_ids")
+EXTRAS = (
+    "finish_reason",
+    "cumulative_logprob",
+    "logprobs",
+    "num_input_tokens",
+    "num_output_tokens",
+    "output_ids",
+)
 EVERYTHING = {f"return_{name}": True for name in EXTRAS}
 SCHEMA = {
     "type": "object",
@@ -25,7 +32,9 @@ def test_a_whole_reply_repeats_the_prompt_unless_told_not_to(server, chat):
     (alone,) = chat.generate(PROMPT, max_tokens=12)
     request = {"text_input": PROMPT, "sampling_parameters": {"max_tokens": 12}}
     assert server.generate("chat", **request) == [{"text_output": [PROMPT + alone.text]}]
-    assert server.generate("chat", **request, exclude_input_in_output=True) == [{"text_output": [alone.text]}]
+    assert server.generate("chat", **request, exclude_input_in_output=True) == [
+        {"text_output": [alone.text]}
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -39,14 +48,18 @@ def test_every_output_of_several_samples(server, chat, stream):
     assert all("None" in response["finish_reason"] for response in responses[:-1])
     for sample, alone in enumerate(expected):
         assert "".join(response["text_output"][sample] for response in responses) == alone.text
-        assert [token for r in responses for token in r["output_ids"][sample] if token >= 0] == alone.token_ids
+        assert [
+            token for r in responses for token in r["output_ids"][sample] if token >= 0
+        ] == alone.token_ids
         assert sum(response["num_output_tokens"][sample] for response in responses) == len(alone.token_ids)
         assert responses[-1]["finish_reason"][sample] == alone.finish_reason
         total = sum(entry[token] for entry, token in zip(alone.logprobs, alone.token_ids, strict=True))
         assert responses[-1]["cumulative_logprob"][sample] == pytest.approx(total, abs=1e-3)
         entries = [entry for response in responses for entry in json.loads(response["logprobs"][sample])]
         for entry, wanted in zip(entries, alone.logprobs, strict=True):
-            assert {int(token): about["logprob"] for token, about in entry.items()} == pytest.approx(wanted, abs=2e-4)
+            assert {int(token): about["logprob"] for token, about in entry.items()} == pytest.approx(
+                wanted, abs=2e-4
+            )
             by_chance = sorted(entry.values(), key=lambda about: -about["logprob"])
             assert [about["rank"] for about in by_chance] == [1, 2, 3, 4][: len(entry)]
             assert all(isinstance(about["decoded_token"], str) for about in by_chance)
@@ -55,7 +68,9 @@ def test_every_output_of_several_samples(server, chat, stream):
 def test_the_sum_of_logprobs_needs_no_parameter(server, chat):
     (alone,) = chat.generate(PROMPT, max_tokens=3, logprobs=0)
     (response,) = server.generate("chat", {"max_tokens": 3}, text_input=PROMPT, **EVERYTHING)
-    assert response["cumulative_logprob"][0] == pytest.approx(sum(sum(e.values()) for e in alone.logprobs), abs=1e-3)
+    assert response["cumulative_logprob"][0] == pytest.approx(
+        sum(sum(e.values()) for e in alone.logprobs), abs=1e-3
+    )
     assert response["logprobs"] == ["null"]
 
 
@@ -79,10 +94,15 @@ def test_http_as_the_vllm_backend_is_called(server, chat):
     status, reply = server.http(
         "models/chat/generate", {"text_input": PROMPT, "parameters": {"stream": False, **params}}
     )
-    assert (status, reply) == (200, {"model_name": "chat", "model_version": "1", "text_output": PROMPT + alone.text})
+    assert (status, reply) == (
+        200,
+        {"model_name": "chat", "model_version": "1", "text_output": PROMPT + alone.text},
+    )
     body = {"text_input": PROMPT, "stream": True, "sampling_parameters": json.dumps(params)}
     with server.open("models/chat/generate_stream", body) as events:
-        pieces = [json.loads(line.removeprefix(b"data: "))["text_output"] for line in events if line.strip()]
+        pieces = [
+            json.loads(line.removeprefix(b"data: "))["text_output"] for line in events if line.strip()
+        ]
     assert "".join(pieces) == alone.text
 
 
@@ -92,12 +112,22 @@ def test_what_tritons_openai_frontend_sends(server, chat):
     (response,) = server.generate("chat", embedding_request=body, **counts)
     states = chat.hidden(PROMPT)
     leading = states[-1, :8]
-    assert json.loads(response["text_output"][0]) == pytest.approx(leading / np.linalg.norm(leading), abs=2e-4)
-    assert (response["num_input_tokens"].tolist(), response["num_output_tokens"].tolist()) == ([len(states)], [0])
+    assert json.loads(response["text_output"][0]) == pytest.approx(
+        leading / np.linalg.norm(leading), abs=2e-4
+    )
+    assert (response["num_input_tokens"].tolist(), response["num_output_tokens"].tolist()) == (
+        [len(states)],
+        [0],
+    )
 
     structured = {"json": json.dumps(SCHEMA), "regex": None, "json_object": None, "disable_fallback": False}
     params = {"n": 1, "temperature": 0.7, "top_p": 1.0, "structured_outputs": json.dumps(structured)}
-    request = {"text_input": PROMPT, "sampling_parameters": params, "stream": False, "return_logprobs": False}
+    request = {
+        "text_input": PROMPT,
+        "sampling_parameters": params,
+        "stream": False,
+        "return_logprobs": False,
+    }
     (response,) = server.generate("chat", **request, exclude_input_in_output=True, **counts)
     assert json.loads(response["text_output"][0]) in ({"Size": "S"}, {"Size": "L"})
 
@@ -123,7 +153,10 @@ def test_reasoning_comes_apart_from_the_text_here_and_in_the_command(server, ser
     params = {"max_tokens": 3, "logit_bias": {token: 100}}
     for stream in False, True:
         responses = server.generate("thinker", **request, sampling_parameters=params, stream=stream)
-        assert ["".join(r[name][0] for r in responses) for name in ("reasoning", "text_output")] == ["aaa", ""]
+        assert ["".join(r[name][0] for r in responses) for name in ("reasoning", "text_output")] == [
+            "aaa",
+            "",
+        ]
     options = "--chat", PROMPT, "--parse-response", "--max-tokens", 3, "--logit-bias", f"{token}=100"
     done = commands.llmc("generate", built(tmp_path), *options)
     assert (done.out, done.err.endswith("aaa\n")) == ("\n", True)
@@ -193,7 +226,11 @@ def test_cancelling_frees_the_blocks(server, chat, stream):
 
 def test_leaving_an_http_stream_frees_the_blocks(server, chat):
     before = server.settled_metrics("chat")
-    body = {"text_input": PROMPT, "stream": True, "sampling_parameters": json.dumps(ENDLESS["sampling_parameters"])}
+    body = {
+        "text_input": PROMPT,
+        "stream": True,
+        "sampling_parameters": json.dumps(ENDLESS["sampling_parameters"]),
+    }
     with server.open("models/chat/generate_stream", body) as events:
         assert events.readline().startswith(b"data: ")
     after = server.settled_metrics("chat")

@@ -15,12 +15,18 @@ from llmc.serving.triton.inputs import read_parameters
         ({"temperature": "0.1", "max_tokens": "100"}, {"temperature": 0.1, "max_tokens": 100}),
         ({"ignore_eos": "False", "truncate": "true"}, {"ignore_eos": False, "truncate": True}),
         ({"max_tokens": 16.0, "seed": "None", "top_k": "-1"}, {"max_tokens": 16, "top_k": -1}),
-        ({"seed": "9007199254740993", "stop_token_ids": "[2, 3]"}, {"seed": 2**53 + 1, "stop_token_ids": [2, 3]}),
+        (
+            {"seed": "9007199254740993", "stop_token_ids": "[2, 3]"},
+            {"seed": 2**53 + 1, "stop_token_ids": [2, 3]},
+        ),
         ({"stop": "5", "lora_name": "7"}, {"stop": ["5"], "adapter": "7"}),
         ({"n": "2", "best_of": 2, "skip_special_tokens": "true", "logit_bias": None}, {"n": 2}),
         ({"regex": "42", "logit_bias": '{"5": -1}'}, {"regex": "42", "logit_bias": {5: -1}}),
         ({"chat_template_kwargs": '{"Name": "Ada"}'}, {"chat_template_kwargs": {"Name": "Ada"}}),
-        ({"structured_outputs": '{"choice": ["A"], "json": null, "disable_fallback": false}'}, {"choices": ["A"]}),
+        (
+            {"structured_outputs": '{"choice": ["A"], "json": null, "disable_fallback": false}'},
+            {"choices": ["A"]},
+        ),
         ({"structured_outputs": {"json_object": True}}, {"json_schema": {"type": "object"}}),
     ],
 )
@@ -49,7 +55,9 @@ def test_what_would_change_the_answer_is_refused_by_name(sent):
 
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
-NAMES = st.sampled_from([*vars(SamplingParams()), "structured_outputs", "lora_name", "best_of", "bad_words"])
+NAMES = st.sampled_from(
+    [*vars(SamplingParams()), "structured_outputs", "lora_name", "best_of", "bad_words"]
+)
 
 
 @given(st.dictionaries(NAMES, SCALARS | SCALARS.map(str) | st.lists(SCALARS, max_size=2), max_size=3))

@@ -20,7 +20,10 @@ def assert_serves(server, name, engine, **prompt):
     """Each of the engine's heads gives what the Python API gives."""
     (given,) = prompt.values()
     batch = {key: np.atleast_1d(value)[None] for key, value in prompt.items()}
-    expected = {"embed": ("embedding", engine.embed([given])), "hidden": ("hidden_states", engine.hidden(given)[None])}
+    expected = {
+        "embed": ("embedding", engine.embed([given])),
+        "hidden": ("hidden_states", engine.hidden(given)[None]),
+    }
     if "classify" in engine.heads:
         expected["classify"] = "scores", engine.classify([given])
     for head, (output, values) in expected.items():
@@ -63,7 +66,9 @@ def test_smollm2(server, serve, repository, built, smollm2):
 
 
 @pytest.mark.parametrize("split", ["tp", pytest.param("pp", marks=pytest.mark.models)])
-def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(server, serve, repository, built, tiny, split):
+def test_an_engine_of_two_ranks_serves_and_names_one_that_dies(
+    server, serve, repository, built, tiny, split
+):
     before = set(server.processes())
     serve(built(tiny("llama"), **{split: 2}), split)
     started = set(server.processes()) - before
@@ -80,7 +85,9 @@ def test_a_new_version_with_a_draft_takes_over(server, serve, built, text_checkp
     """The requests that run when the old one is unloaded finish."""
     options, params = ("--heads", "generate,embed"), {"max_tokens": 1500, "ignore_eos": True}
     serve(built(text_checkpoint), "rolling", *options)
-    with server.stream("rolling", params, input_ids=[5], stream=True, return_num_output_tokens=True) as responses:
+    with server.stream(
+        "rolling", params, input_ids=[5], stream=True, return_num_output_tokens=True
+    ) as responses:
         first = next(responses)
         server.client.unload_model("rolling")
         assert sum(response["num_output_tokens"][0] for response in [first, *responses]) == 1500
@@ -114,7 +121,16 @@ def test_overflow_is_refused_and_a_waiting_request_can_be_cancelled(server, serv
     def wait_for(**gauges):
         wait_until(lambda: gauges.items() <= server.metrics("narrow").items(), gauges)
 
-    serve(built(text_checkpoint), "narrow", "--heads", "generate,embed", "--max-batch-size", 1, "--max-waiting", 1)
+    serve(
+        built(text_checkpoint),
+        "narrow",
+        "--heads",
+        "generate,embed",
+        "--max-batch-size",
+        1,
+        "--max-waiting",
+        1,
+    )
     with server.stream("narrow", **ENDLESS):
         wait_for(requests_running=1)
         with server.stream("narrow", **ENDLESS):

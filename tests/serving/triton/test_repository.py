@@ -22,7 +22,14 @@ from tests.support import commands
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import CONFIGS, write_checkpoint
 from tests.support.oracles import TOLERANCE
-from tests.support.server import SCRIPT, has_exited, running_server, tensors, wait_until, write_text_checkpoint
+from tests.support.server import (
+    SCRIPT,
+    has_exited,
+    running_server,
+    tensors,
+    wait_until,
+    write_text_checkpoint,
+)
 
 LABELS = ['a "quoted" \\ one } backend: "x"', "two\nlines\0", "né 🦊"]
 
@@ -49,12 +56,18 @@ def labelled(built, tmp_path_factory):
     return built(write_text_checkpoint(folder, "llama-scores", id2label=dict(enumerate(LABELS))))
 
 
-def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_server(built, labelled, tmp_path):
+def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_server(
+    built, labelled, tmp_path
+):
     """They share a server, which also has no metrics."""
-    endless = built(write_checkpoint(tmp_path / "long", CONFIGS["llama"] | {"max_position_embeddings": 1 << 17}))
+    endless = built(
+        write_checkpoint(tmp_path / "long", CONFIGS["llama"] | {"max_position_embeddings": 1 << 17})
+    )
     source, printed = shutil.copytree(labelled, tmp_path / "my engine (é)"), ""
     printed += triton(source, tmp_path / "first", "--heads", "classify").out
-    printed += triton(endless, tmp_path / "first", "--name", "ids", "--heads", "generate", "--threads", 1).out
+    printed += triton(
+        endless, tmp_path / "first", "--name", "ids", "--heads", "generate", "--threads", 1
+    ).out
     shutil.rmtree(source)
     moved = (tmp_path / "first").rename(tmp_path / "modèles & more")
     with running_server(moved, "--allow-metrics=false") as server, llmc.load(labelled, threads=1) as engine:
@@ -69,7 +82,9 @@ def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_serve
         served = server.http("models/my_engine_classify/config")[1]
         assert json.loads(served["parameters"]["labels"]["string_value"]) == LABELS
         ranked = server.client.infer(
-            "my_engine_classify", tensors(text_input=[["a"]]), outputs=[InferRequestedOutput("scores", class_count=3)]
+            "my_engine_classify",
+            tensors(text_input=[["a"]]),
+            outputs=[InferRequestedOutput("scores", class_count=3)],
         )
         named = dict(entry.decode().split(":", 2)[1:] for entry in ranked.as_numpy("scores")[0])
         assert named == {"0": LABELS[0], "1": "two lines ", "2": LABELS[2]}
@@ -79,9 +94,13 @@ def test_a_moved_repository_answers_the_printed_commands_and_ends_with_its_serve
 def assert_a_kill_leaves_no_process(server, model):
     processes = server.processes()
     words = {process: process.cmdline() for process in processes}
-    with server.stream(model, {"max_tokens": 100_000, "ignore_eos": True}, input_ids=[5], stream=True) as responses:
+    with server.stream(
+        model, {"max_tokens": 100_000, "ignore_eos": True}, input_ids=[5], stream=True
+    ) as responses:
         next(responses)
-        owner = next(process for process in processes if any(f"/{model}/1/" in word for word in words[process]))
+        owner = next(
+            process for process in processes if any(f"/{model}/1/" in word for word in words[process])
+        )
         owner.suspend()  # as when Triton waits for the dead server with the GIL held
         server.process.kill()
     wait_until(lambda: all(map(has_exited, processes)), "the models' processes to exit")
@@ -98,7 +117,10 @@ def test_every_head_is_a_model_and_the_weights_are_there_once(labelled, tmp_path
     owner, classify = config(tmp_path / "m"), config(tmp_path / "m_classify")
     assert (owner.max_batch_size, owner.model_transaction_policy.decoupled) == (0, True)
     assert classify.dynamic_batching.default_queue_policy.max_queue_size == 1024
-    assert [(output.name, output.dims) for output in classify.output] == [("scores", [3]), ("num_input_tokens", [1])]
+    assert [(output.name, output.dims) for output in classify.output] == [
+        ("scores", [3]),
+        ("num_input_tokens", [1]),
+    ]
     assert json.loads(classify.parameters["labels"].string_value) == LABELS
 
 
@@ -109,7 +131,9 @@ def test_more_models_and_versions_change_nothing_that_was_there(built, tiny, tmp
     with (tmp_path / "m/config.pbtxt").open("a") as file:
         file.write("version_policy { all {} }\n")
     before = contents(tmp_path)
-    done = triton(built(tiny("qwen2")), tmp_path, "--name", "m", "--kv-cache-tokens", 64, "--no-prefix-caching")
+    done = triton(
+        built(tiny("qwen2")), tmp_path, "--name", "m", "--kv-cache-tokens", 64, "--no-prefix-caching"
+    )
     assert "version 2 of m, m_embed, m_hidden" in done.err
     assert "other weights than version 1" in done.err
     assert before.items() <= contents(tmp_path).items()
@@ -129,7 +153,11 @@ def test_pooling_may_change_where_no_vectors_were_served(built, tiny, tmp_path):
 def test_a_merged_adapter_counts_as_other_weights(built, tiny, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", tiny("llama"))
     engines = built(tiny("llama")), built(tiny("llama"), max_seq_len=99), built(tiny("llama"), lora=adapter)
-    assert ["other weights" in triton(engine, tmp_path / "m").err for engine in engines] == [False, False, True]
+    assert ["other weights" in triton(engine, tmp_path / "m").err for engine in engines] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_the_dockerfile_installs_the_tensorrt_that_built_the_engine(built, tiny, tmp_path):
@@ -150,7 +178,9 @@ def test_the_dockerfile_installs_the_tensorrt_that_built_the_engine(built, tiny,
 def test_racing_exports_get_a_version_each(built, tiny, tmp_path):
     engine = built(tiny("llama"))
     with ThreadPoolExecutor(4) as pool:
-        exports = pool.map(lambda _: export(engine, tmp_path / "models", "m", None, LoadOptions(), {}), range(4))
+        exports = pool.map(
+            lambda _: export(engine, tmp_path / "models", "m", None, LoadOptions(), {}), range(4)
+        )
     assert sorted(done.version for done in exports) == [1, 2, 3, 4]
 
 
@@ -213,5 +243,7 @@ def test_edited_settings_are_checked(tmp_path, change, cause):
 
 
 def test_the_script_refuses_a_missing_folder(tmp_path):
-    done = subprocess.run([sys.executable, SCRIPT, tmp_path / "no"], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, SCRIPT, tmp_path / "no"], capture_output=True, text=True, check=False
+    )
     assert (done.returncode, "is not a folder" in done.stderr) == (2, True)
