@@ -32,7 +32,7 @@ def total_length(intervals):
     """The length that the intervals cover, counting overlaps once."""
     return sum(stop - start for start, stop in merge_intervals(intervals))
 '''
-EDIT = f"# Before\n{CODE}\n\n# After renaming `intervals` to `spans`\ndef merge_spans(spans):\n"
+EDIT = [{"role": "user", "content": f"Add type hints to this code.\n\n```python\n{CODE}```"}]
 TOPICS = ["the sea", "a lost key", "bread", "winter", "an old train", "bees", "a chess match", "the moon"]
 STORIES = [[{"role": "user", "content": f"Write a story about {topic}."}] for topic in TOPICS]
 QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]

@@ -142,6 +142,7 @@ class CacheManager:
             while len(table) * size < stop and group.allocator.free:
                 table.append(group.allocator.allocate())
             stop = min(stop, len(table) * size)
+        sequence.reserved = min(map(len, sequence.tables)) * size
         return stop
 
     def publish(self, sequence: Sequence, computed: int) -> None:
@@ -165,7 +166,7 @@ class CacheManager:
             group.allocator.release(
                 filter(None, reversed(table))
             )  # the tail first: a prefix outlives its extensions
-        sequence.tables, sequence.published = [], 0
+        sequence.tables, sequence.reserved, sequence.published = [], 0, 0
 
     def check_integrity(self, holders: Iterable[Sequence]) -> None:
         """For tests: every block is held as often as it is counted, and only holders promise any."""

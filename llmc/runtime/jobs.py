@@ -83,7 +83,7 @@ class Job(Sequence):
         raise NotImplementedError
 
     def fill_masks(self, bits: Array, drafts: tuple[int, ...]) -> None:
-        """With `has_masks`: likewise the rows of TokenMasks. It runs on another thread, during the forward pass."""
+        """With `has_masks`: likewise the rows of TokenMasks."""
         raise NotImplementedError
 
     def offer(self, drafts: tuple[int, ...] | None) -> None:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from llmc.base.errors import LlmcError, QueueFull
 from llmc.runtime.jobs import Job
 from llmc.runtime.sequence import Status
-from llmc.runtime.stepper import MASK_THREAD, Stepper
+from llmc.runtime.stepper import Stepper
 
 T = TypeVar("T")
 CLOSED = "The engine is closed."
@@ -70,8 +70,7 @@ class Loop:
         with self._lock:
             self.closed = True
             self._inbox.put(None)
-        # The collector may close an engine from a thread that the loop is waiting for.
-        if wait and threading.current_thread().name not in (self._thread.name, MASK_THREAD):
+        if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _check_process(self) -> None:

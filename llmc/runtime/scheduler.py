@@ -107,6 +107,12 @@ class Scheduler(Generic[S]):
 
     def _decode(self, sequence: S, budget: _Budget) -> Work[S] | None:
         start = sequence.scheduled
+        if (
+            start < sequence.reserved and not sequence.drafts
+        ):  # the usual case, which every sequence pays for
+            sequence.scheduled = sequence.furthest = start + 1
+            sequence.steps_in_flight += 1
+            return Work(sequence, start, start + 1, start, True)
         drafts = sequence.drafts[
             : max(0, min(budget.tokens, budget.logit_rows, sequence.max_length - start - 2))
         ]

@@ -33,6 +33,7 @@ class Sequence:
     # The cache manager's.
     tables: list[array] = field(default_factory=list)  # its blocks in each group
     keys: list[bytes] = field(default_factory=list)  # of each full block, covering all that precedes it
+    reserved: int = 0  # tokens that its tables have room for
     published: int = 0  # leading blocks that were offered to others
 
     @property

@@ -8,15 +8,12 @@ import numpy as np
 
 from llmc.backends.executor import Executor
 from llmc.base.errors import LlmcError
-from llmc.base.threads import in_thread
 from llmc.format.batch import StepOutput, TokenMasks
 from llmc.runtime.jobs import Job, Outcome
 from llmc.runtime.scheduler import Scheduler
 from llmc.runtime.sequence import Status, Work
 from llmc.runtime.speculation.speculator import Speculator
 from llmc.runtime.step import Step
-
-MASK_THREAD = "llmc-masks"
 
 
 class Stepper:
@@ -93,14 +90,10 @@ class Stepper:
         step = Step(
             work, self.scheduler.cache.block_size, self._in_flight[-1][0] if self._in_flight else None
         )
+        self.executor.forward(step.batch)
+        # A GPU or a rank is at work by now. A CPU has finished, and had no core to spare meanwhile.
         constrained = [one for one in work if one.sequence.has_masks and one.draws]
-        making = (
-            in_thread(MASK_THREAD, lambda: self._make_masks(step, constrained)) if constrained else None
-        )
-        try:
-            self.executor.forward(step.batch)
-        finally:
-            masks, errors = making.result() if making else (None, {})
+        masks, errors = self._make_masks(step, constrained) if constrained else (None, {})
         self._in_flight.append((step, self.executor.sample(masks)))
         for job, error in errors.items():
             self.fail(job, error)

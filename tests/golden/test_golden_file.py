@@ -60,7 +60,7 @@ def test_a_golden_of_version_2_still_passes(engine):
         DATA.replace(b"\n", b"\r\n"),
         DATA.decode().encode("utf-8-sig"),
         DATA.decode().encode("utf-16"),
-        json.dumps(json.loads(DATA), indent=4).encode(),
+        json.dumps(json.loads(DATA), indent=4, sort_keys=True).encode(),
     ],
     ids=["crlf", "bom", "utf-16", "formatted"],
 )

@@ -7,13 +7,14 @@ import numpy as np
 from llmc.format.batch import NOT_FINITE, REJECTED, Batch, StepOutput, TokenMasks
 from llmc.weights.recipes import Array
 
-_MASK_OFFSETS = np.array([-np.inf, 0], np.float32)
+# What each byte of a mask adds to the logits of its eight tokens.
+_BYTE_OFFSETS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.float32(0), np.float32(-np.inf))
 
 
 def sample(logits: Array, batch: Batch, masks: TokenMasks | None = None) -> StepOutput:
     """`logits` is float32, and starts with a row for each row of `batch.sampling`."""
     sampling, logits = batch.sampling, logits[: len(batch.sampling)]
-    edited = _edited(logits, batch.edits, masks)
+    edited = _edited(logits, batch, masks)
     best = edited.argmax(axis=1)  # NaN wins, so one look at the winner tells whether a row is sound
     output, missed = StepOutput(), False
     columns = best, sampling["temperature"], sampling["top_logprobs"], batch.given_tokens, batch.drafts
@@ -34,17 +35,20 @@ def sample(logits: Array, batch: Batch, masks: TokenMasks | None = None) -> Step
     return output
 
 
-def _edited(logits: Array, edits: Array, masks: TokenMasks | None) -> Array:
+def _edited(logits: Array, batch: Batch, masks: TokenMasks | None) -> Array:
+    """In place, unless the step also reports the logits as they were."""
+    edits = batch.edits
     if not len(edits) and masks is None:
         return logits
-    edited = logits.copy()
-    place, repetition = (edits["row"], edits["token"]), edits["repetition"]
-    values = edited[place]
-    edited[place] = np.where(values > 0, values / repetition, values * repetition) + edits["offset"]
+    reported = batch.keep_logits or batch.sampling["top_logprobs"].max() >= 0
+    edited = logits.copy() if reported else logits
+    if len(edits):
+        place, repetition = (edits["row"], edits["token"]), edits["repetition"]
+        values = edited[place]
+        edited[place] = np.where(values > 0, values / repetition, values * repetition) + edits["offset"]
     if masks is not None:
-        allowed = np.unpackbits(masks.bits.view(np.uint8), axis=1, count=logits.shape[1], bitorder="little")
-        for row, row_allowed in zip(masks.rows, allowed, strict=True):
-            edited[row] += _MASK_OFFSETS.take(row_allowed)
+        for row, bits in zip(masks.rows, masks.bits.view(np.uint8), strict=True):
+            edited[row] += _BYTE_OFFSETS.take(bits, axis=0).ravel()[: logits.shape[1]]
     return edited
 
 

@@ -63,7 +63,8 @@ class Speculator:
         try:
             for job, drafts in self._proposer.propose(counts).items():
                 job.offer(drafts)
-                self._by_job[job].empty = 0 if drafts else self._by_job[job].empty + 1
+                if own := self._by_job.get(job):
+                    own.empty = 0 if drafts else own.empty + 1
         except Exception as error:  # a draft changes speed alone, so no request need fail with it
             self._give_up(error)
 

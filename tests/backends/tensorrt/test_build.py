@@ -76,7 +76,8 @@ def test_layers_share_an_engine_that_holds_no_weights(rtx, tmp_path):
 def test_with_plugins_all_layers_are_one_piece(tiny, built, tmp_path):
     folder = recut(built(tiny("gemma2"), "cuda"), tmp_path / "engine", plugins=True)
     steps = op_types(folder / STEPS_FILE)
-    assert steps == ["Rope", "Contiguous", "Embed", "Engine", "Pool", "Pool", "Engine"]
+    tables = ["Contiguous"] * 2  # of the full layers, and of the sliding ones
+    assert steps == ["Rope", *tables, "Embed", "Engine", "Pool", "Pool", "Engine"]
     layers = op_types(folder / "piece-0.onnx")
     assert (layers.count("LlmcPagedAttention"), layers.count("LlmcAddNorm")) == (2, 4)
     onnx.checker.check_model(folder / "piece-0.onnx")

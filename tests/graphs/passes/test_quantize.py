@@ -176,4 +176,8 @@ with llmc.load(sys.argv[1], kv_cache_tokens=64) as engine:
     done = subprocess.run(
         [sys.executable, "-c", script, folder], capture_output=True, text=True, check=True
     )
-    assert int(done.stdout) < 2 * read_manifest(folder).parameters  # float32 would take 4 bytes each
+    # FP8 weights are held as the file has them, beside the float32 table. int4's are repacked.
+    as_stored = (folder / "model.weights").stat().st_size if format == "fp8" else 0
+    assert (
+        int(done.stdout) - as_stored < 2 * read_manifest(folder).parameters
+    )  # float32 would take 4 bytes each
