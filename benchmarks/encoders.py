@@ -45,9 +45,8 @@ def onnx_runtime(model: SentenceTransformer, threads: int) -> Embed:
         raise RuntimeError("ONNX Runtime's optimiser did not fuse the attention of all six layers.")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # or it takes the next system's time
+    # or it takes the next system's time
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(optimised.model.SerializeToString(), options)
 
     def embed(texts: list[str]) -> np.ndarray:

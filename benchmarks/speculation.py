@@ -33,6 +33,7 @@ def total_length(intervals):
     return sum(stop - start for start, stop in merge_intervals(intervals))
 '''
 EDIT = [{"role": "user", "content": f"Add type hints to this code.\n\n```python\n{CODE}```"}]
+QUOTE = [{"role": "user", "content": f"Repeat this code exactly.\n\n```python\n{CODE}```"}]
 TOPICS = ["the sea", "a lost key", "bread", "winter", "an old train", "bees", "a chess match", "the moon"]
 STORIES = [[{"role": "user", "content": f"Write a story about {topic}."}] for topic in TOPICS]
 QUESTION = [{"role": "user", "content": "Explain how a hash table works."}]
@@ -51,6 +52,7 @@ class Case:
 
 
 CASES = {
+    "quote": Case("Quoting code", "135M", ["ngram"], [QUOTE], GREEDY),
     "edit": Case("Editing code", "135M", ["ngram"], [EDIT], GREEDY),
     "story": Case("A story at temperature 1", "135M", ["ngram", "135M"], STORIES[:1], SAMPLED),
     "batch": Case("32 stories at once", "135M", ["ngram", "135M"], STORIES * 4, BRIEF),
@@ -100,9 +102,8 @@ def main() -> None:
                 LoadOptions(draft=draft, kv_cache_tokens=8192, prefix_caching=False) for draft in drafts
             ]
             runtimes = [stack.enter_context(Runtime(engine(case.size), one)) for one in options]
-            rounds = [
-                [decode(runtime, case) for runtime in runtimes] for _ in range(arguments.runs)
-            ]  # in turns
+            # in turns
+            rounds = [[decode(runtime, case) for runtime in runtimes] for _ in range(arguments.runs)]
             if any(tokens != rounds[0][0][1] for results in rounds for _, tokens in results):
                 raise SystemExit(f"A draft changed the tokens of: {case.work}")
             plain, *speeds = (median(speed for speed, _ in runs) for runs in zip(*rounds, strict=True))

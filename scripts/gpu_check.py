@@ -38,12 +38,13 @@ def stages(out: Path, rehearse: bool) -> list[Stage]:
         tests += ["-n", str(min(12, len(os.sched_getaffinity(0)))), "--maxschedchunk", "2"]
     llmc = "from llmc.cli import main; main()"
     if rehearse:
+        # the stand-in has no NCCL
         tests += [
             "-p",
             "tests.ptx.plugin",
             "--ignore",
             "tests/backends/parallel",
-        ]  # the stand-in has no NCCL
+        ]
         llmc = f"from tests.ptx import gpu; gpu.install(); {llmc}"
     interpreted = {"TRITON_INTERPRET": "1"} if rehearse else {}
     return [

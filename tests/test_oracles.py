@@ -111,7 +111,6 @@ def test_published_configs_have_the_parameters_that_transformers_gives_them(name
 def test_published_configs_that_transformers_lacks():
     nemotron = inspected("Llama-3_3-Nemotron-Super-49B-v1")
     assert nemotron["parameters"] // 10**9 == 49
-    assert (
-        nemotron["cache_bytes_per_token"] == 49 * 2 * 8 * 128 * 2
-    )  # 49 of its layers attend, with 8 KV heads
+    # 49 of its layers attend, with 8 KV heads
+    assert nemotron["cache_bytes_per_token"] == 49 * 2 * 8 * 128 * 2
     assert inspected("internlm2-chat-1_8b")["parameters"] // 10**8 == 18

@@ -32,12 +32,10 @@ class Target:
     )
     slow_fp8: bool = False  # it widens FP8 weights at every step
     rewires_at_load: bool = True  # it runs the stored graph, which a load may therefore change
-    check_build: Callable[[BuildOptions], None] = lambda options: (
-        None
-    )  # refuses before any weight is written
-    compile: Callable[[Path, Manifest], dict[str, Any]] = (
-        lambda folder, manifest: {}
-    )  # the manifest's `backend`
+    # refuses before any weight is written
+    check_build: Callable[[BuildOptions], None] = lambda options: None
+    # the manifest's `backend`
+    compile: Callable[[Path, Manifest], dict[str, Any]] = lambda folder, manifest: {}
 
     def require(self) -> None:
         for module in self.modules:

@@ -59,12 +59,13 @@ def _read_prompts(model: JsonConfig) -> tuple[dict[str, str], str | None]:
     if not all(isinstance(text, str) for text in prompts.values()):
         model.refuse("prompts", "a text for each name")
     default = model.get("default_prompt_name")
+    # those two always exist, if only as empty ones
     if default not in (
         None,
         "query",
         "document",
         *prompts,
-    ):  # those two always exist, if only as empty ones
+    ):
         model.refuse("default_prompt_name", "the name of one of `prompts`")
     return prompts, default if prompts.get(default) else None
 

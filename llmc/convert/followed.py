@@ -8,9 +8,8 @@ from llmc.base.errors import brief
 class Followed:
     def __init__(self, checkpoint: Path, adapter: Path | None = None) -> None:
         self.checkpoint, self.adapter = checkpoint, adapter
-        self.folders = (
-            [adapter, checkpoint] if adapter else [checkpoint]
-        )  # an adapter's own files come first
+        # an adapter's own files come first
+        self.folders = [adapter, checkpoint] if adapter else [checkpoint]
         self.files: dict[str, list[str]] = {}
 
     def note(self, file: Path | str, **settings: object) -> None:

@@ -98,12 +98,10 @@ class Manifest:
     embedding: Embedding = field(default_factory=Embedding)
     draft: Draft | None = None
     unpositioned_token: int | None = None  # it takes position 0 and is not counted; the others count from 1
-    sampling_defaults: dict[str, Any] = field(
-        default_factory=dict
-    )  # the checkpoint's, as keywords of `generate`
-    followed: dict[str, list[str]] = field(
-        default_factory=dict
-    )  # the checkpoint's files, and the settings of each
+    # the checkpoint's, as keywords of `generate`
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)
+    # the checkpoint's files, and the settings of each
+    followed: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def ranks(self) -> int:

@@ -118,9 +118,8 @@ def _format_from_first_line(line: str, name: str, format: str) -> str:
             f"Cannot read {name}: it is one JSON document over many lines, not JSON Lines. "
             "Put each prompt on a line of its own, as `jq -c '.[]'` does for an array."
         )
-    if format == "jsonl" or _RECORD_START.match(
-        line
-    ):  # a damaged first record must not turn the rest into text
+    # a damaged first record must not turn the rest into text
+    if format == "jsonl" or _RECORD_START.match(line):
         return "jsonl"
     try:
         value = json.loads(line)

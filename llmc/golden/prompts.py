@@ -22,9 +22,8 @@ _MAX_WINDOW = 8192
 _LONG_PROMPT = 1024
 _KEPT_POSITIONS = 100  # over all prompts; each takes 176 bytes a layer
 
-Lines = (
-    Mapping[str, Line] | None
-)  # the user's prompts by the names that messages call them, or None for the default
+# the user's prompts by the names that messages call them, or None for the default
+Lines = Mapping[str, Line] | None
 
 
 def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_tokens: int) -> list[Task]:
@@ -47,9 +46,8 @@ def plan_tasks(graphs: list[ir.Graph], reader: PromptReader, given: Lines, new_t
     for prompt in prompts:
         length = len(prompt.tokens)
         count = min(new_tokens, manifest.max_seq_len - length)
-        if (
-            length > _LONG_PROMPT
-        ):  # the reference has no cache, so each new token costs it a pass over the prompt
+        # the reference has no cache, so each new token costs it a pass over the prompt
+        if length > _LONG_PROMPT:
             count = min(count, 2)
         positions = _positions(length, count, [*windows, *_EDGES], quota)
         types = prompt.token_types if typed and any(prompt.token_types or ()) else None

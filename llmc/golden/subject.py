@@ -21,10 +21,11 @@ from llmc.ops import Experts, op_of
 from llmc.weights.recipes import DTYPES
 
 _NOT_IN_TRANSFORMERS = ("DeciLM", "InternLM2")
+# the recorder hands transformers plain weights
 _SCHEME_KEYS = (
     "quantization_config",
     "compression_config",
-)  # the recorder hands transformers plain weights
+)
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt")
 _BASELINE = "record a trusted engine as a baseline: `llmc golden record DIR -o GOLDEN`"
 

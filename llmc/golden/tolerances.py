@@ -28,11 +28,12 @@ TOLERANCES = {
     "another expert": Tolerance(0.4, 1.7, 0.1, 0.5),  # for rows that follow a near tie in a router
 }
 
+# of each type's steps, against bfloat16's
 _COARSENESS = {
     "float32": 0.0,
     "float16": 1 / 8,
     "bfloat16": 1.0,
-}  # of each type's steps, against bfloat16's
+}
 _LEAST_BIAS = 0.002
 _LEAST_BFLOAT16_BIAS = 0.003
 _ROUNDING_ROOM = 1.5

@@ -131,9 +131,8 @@ class AdapterConfig(JsonConfig):
             if pattern not in self._compiled:
                 repeats = re.findall(r"\{(\d+)", pattern[:_MAX_PATTERN_SIZE])
                 counts = (max(int(count[:9]), 1) for count in repeats)
-                if (
-                    len(pattern) * math.prod(counts) > _MAX_PATTERN_SIZE
-                ):  # compiling unrolls counted repeats
+                # compiling unrolls counted repeats
+                if len(pattern) * math.prod(counts) > _MAX_PATTERN_SIZE:
                     raise TimeoutError
                 self._compiled[pattern] = regex.compile(pattern, cache_pattern=False)
             if self._seconds_left <= 0:

@@ -23,9 +23,8 @@ def plugin_name(kind: type[Op]) -> str:
 
 
 def attributes(kind: type[Op]) -> list[dataclasses.Field[Any]]:
-    return [
-        field for field in dataclasses.fields(kind) if field.name != "fp8"
-    ]  # only the cuda target sets that
+    # only the cuda target sets that
+    return [field for field in dataclasses.fields(kind) if field.name != "fp8"]
 
 
 def make_plugin_node(node: ir.Node) -> None:

@@ -12,9 +12,8 @@ class BlockAllocator:
         self._untouched = 1
         self._users: dict[int, int] = {}
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # unused but still findable, least recently used first
+        # unused but still findable, least recently used first
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 

@@ -163,9 +163,8 @@ class CacheManager:
             if self._promised.get(key) is sequence:
                 del self._promised[key]
         for group, table in zip(self._groups, sequence.tables, strict=False):
-            group.allocator.release(
-                filter(None, reversed(table))
-            )  # the tail first: a prefix outlives its extensions
+            # the tail first: a prefix outlives its extensions
+            group.allocator.release(filter(None, reversed(table)))
         sequence.tables, sequence.reserved, sequence.published = [], 0, 0
 
     def check_integrity(self, holders: Iterable[Sequence]) -> None:

@@ -50,9 +50,8 @@ def _read(folder: Path, options: LoadOptions) -> OpenFolder:
     stand_by_unless_first(folder, manifest)
     with ExitStack() as on_error:
         speculator = None
-        if proposer := open_proposer(
-            folder, manifest, options
-        ):  # first, since the engine takes the memory left
+        # first, since the engine takes the memory left
+        if proposer := open_proposer(folder, manifest, options):
             on_error.callback(proposer.close)
             most = proposer.default_tokens if options.draft_tokens is None else options.draft_tokens
             speculator = Speculator(proposer, most, find_target(manifest.target).on_gpu)

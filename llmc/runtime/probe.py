@@ -19,9 +19,8 @@ class Observation:
     logits: list[Array] = field(default_factory=list)  # behind each of those
     hidden: list[Array] = field(default_factory=list)  # of each chunk of the prompt
     taps: dict[int, Array] = field(default_factory=dict)  # by position
-    not_finite: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # the tap and first position of such a step
+    # the tap and first position of such a step
+    not_finite: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Probe(Job):

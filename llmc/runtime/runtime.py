@@ -49,9 +49,8 @@ class Runtime:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._loop.close(
-            wait=not isinstance(error, KeyboardInterrupt)
-        )  # Ctrl-C does not wait for a long step
+        # Ctrl-C does not wait for a long step
+        self._loop.close(wait=not isinstance(error, KeyboardInterrupt))
 
     def submit(self, request: Request, listener: Listener | None = None) -> Handle:
         """Check a request and start it. With a `listener`, results go there and not to the handle's reader."""

@@ -45,9 +45,8 @@ class Scheduler(Generic[S]):
         ready, preemptions = self._ready(), self.preemptions
         decoding = [sequence.decodes for sequence in ready]
         for sequence, decodes in zip(ready, decoding, strict=True):
-            if (
-                not decodes
-            ):  # its last chunk may hold many blocks that an older sequence would preempt it for
+            # its last chunk may hold many blocks that an older sequence would preempt it for
+            if not decodes:
                 self.cache.drop_behind(sequence, sequence.scheduled)
         budget = _Budget(self.limits.tokens - sum(decoding), self.limits.logit_rows - sum(decoding))
         held_back = self._room_for_short_prompt(budget)
@@ -107,9 +106,8 @@ class Scheduler(Generic[S]):
 
     def _decode(self, sequence: S, budget: _Budget) -> Work[S] | None:
         start = sequence.scheduled
-        if (
-            start < sequence.reserved and not sequence.drafts
-        ):  # the usual case, which every sequence pays for
+        # the usual case, which every sequence pays for
+        if start < sequence.reserved and not sequence.drafts:
             sequence.scheduled = sequence.furthest = start + 1
             sequence.steps_in_flight += 1
             return Work(sequence, start, start + 1, start, True)

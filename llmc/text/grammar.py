@@ -45,9 +45,8 @@ class Matcher:
         count = self.allowed(drafts)
         fill_next_token_bitmask(self._matcher, bits, 0)
         self._check()
-        ahead = (
-            self.copy() if count else self
-        )  # llguidance cannot roll back a lexeme with `stop` or `max_tokens`
+        # llguidance cannot roll back a lexeme with `stop` or `max_tokens`
+        ahead = self.copy() if count else self
         for row, token in enumerate(drafts[:count], 1):
             ahead._matcher.consume_token(int(token))
             fill_next_token_bitmask(ahead._matcher, bits, row)

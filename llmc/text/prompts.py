@@ -227,9 +227,8 @@ class PromptReader:
             types = pair.types if tokenizer.settings.token_types else None
             return Prompt(pair.ids, token_types=types, unpooled=reading.unpooled)
         if ids is None:
-            ids = tokenizer.encode(
-                text.parts[0], add_special_tokens=not text.chat
-            )  # a template writes them
+            # a template writes them
+            ids = tokenizer.encode(text.parts[0], add_special_tokens=not text.chat)
         if limit and len(ids) > limit:
             opening, closing = (
                 ([], chat_ending(tokenizer, reading.rules, text.chat)) if text.chat else tokenizer.frame()

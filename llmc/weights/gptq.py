@@ -16,9 +16,8 @@ class Compensator:
 
     def __init__(self, moments: Array, tokens: int) -> None:
         energy = moments.diagonal()
-        self._order = np.argsort(
-            -energy, kind="stable"
-        )  # the weightiest first, while most can make up for them
+        # the weightiest first, while most can make up for them
+        self._order = np.argsort(-energy, kind="stable")
         backwards = self._order[::-1]
         damped = moments[np.ix_(backwards, backwards)]
         # Correlations are trusted less where few tokens measured many of them.

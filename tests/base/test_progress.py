@@ -29,10 +29,11 @@ def test_a_build_draws_a_full_bar_on_a_terminal(tiny, tmp_path):
         command, stdout=subprocess.PIPE, stderr=terminal, env=PLAIN | {"TERM": "xterm"}
     ) as build:
         os.close(terminal)
+        # how a closed terminal ends
         with (
             os.fdopen(screen, "rb", buffering=0) as reader,
             suppress(OSError),
-        ):  # how a closed terminal ends
+        ):
             while chunk := reader.read(4096):
                 drawn += chunk
         assert b"\x1b" not in build.stdout.read()

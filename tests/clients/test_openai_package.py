@@ -146,9 +146,8 @@ def test_responses(client, expected):
 
 def test_embeddings(openai, settings, model, tokenizer):
     state = reference.forward(model, tokenizer("Hello there").input_ids).hidden_states[-1][0, -1, :16]
-    lenient = settings | {
-        "_strict_response_validation": False
-    }  # its own types have no place for the base64 it asks
+    # its own types have no place for the base64 it asks
+    lenient = settings | {"_strict_response_validation": False}
     with openai.OpenAI(**lenient, http_client=openai.DefaultHttpxClient(trust_env=False)) as client:
         for form in {}, {"encoding_format": "float"}:
             reply = client.embeddings.create(

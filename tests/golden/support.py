@@ -52,9 +52,8 @@ def _swap_heads(*names):
 
 def _swap_fused_heads(name, kv_heads):
     def change(values, tensors):
-        groups = tensors[name].reshape(
-            kv_heads, -1, 16, 64
-        )  # each KV head's queries, then its key and value
+        # each KV head's queries, then its key and value
+        groups = tensors[name].reshape(kv_heads, -1, 16, 64)
         groups[[0, 1], -2:] = groups[[1, 0], -2:]
 
     return change

@@ -71,9 +71,8 @@ def embed(op, tokens, embeds, table, scale=None):
 
 
 def rope(op, positions, frequencies):
-    angles = (
-        np.outer(positions, frequencies).astype(np.float32).astype(np.float64)
-    )  # as upstream rounds them
+    # as upstream rounds them
+    angles = np.outer(positions, frequencies).astype(np.float32).astype(np.float64)
     return [op.scale * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)]
 
 

@@ -95,9 +95,8 @@ def test_the_registry_holds_each_plugin_once():
 def test_attributes_survive_cloning_and_serialisation(name, integers):
     plugin = plugin_of(name, integers=integers)
     for capability in trt.PluginCapabilityType.__members__.values():
-        assert (
-            trt.IPluginV3.get_capability_interface(plugin, capability) is plugin
-        )  # through TensorRT's own casts
+        # through TensorRT's own casts
+        assert trt.IPluginV3.get_capability_interface(plugin, capability) is plugin
     for twin in (
         plugin,
         plugin.clone(),

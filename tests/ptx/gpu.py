@@ -59,9 +59,8 @@ def _synchronize(*_):
 def _span(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     size = (last + 1) * tensor.element_size() if tensor.numel() else 0
-    scrap = (
-        size // len(tensor) if tensor.ndim == 5 else 0
-    )  # a paged cache, whose block 0 takes the writes of padding
+    # a paged cache, whose block 0 takes the writes of padding
+    scrap = size // len(tensor) if tensor.ndim == 5 else 0
     return Span(tensor.data_ptr(), size, scrap)
 
 
@@ -187,9 +186,8 @@ def _queue_library_call(call, out):
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if (
-            function.is_view or function.overloadpacket is torch.ops.aten.set_ or args == ([0],)
-        ):  # no memory moves
+        # no memory moves
+        if function.is_view or function.overloadpacket is torch.ops.aten.set_ or args == ([0],):
             return function(*args, **kwargs)
         if not function._schema.is_mutable:
             raise _fault(f"{function} allocates, or waits for the GPU, during a capture")

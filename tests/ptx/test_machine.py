@@ -111,12 +111,13 @@ CANONICAL = {
     ("K", 64): "((8,m),(T,2k)):((4T,SBO),(1,T))",
     ("K", 128): "((8,m),(T,2k)):((8T,SBO),(1,T))",
 }
+# B of Swizzle<B, 4, 3>, and the descriptor's code
 SWIZZLES = {
     0: (0, 0),
     32: (1, 3),
     64: (2, 2),
     128: (3, 1),
-}  # B of Swizzle<B, 4, 3>, and the descriptor's code
+}
 
 
 def lay_out(shared, start, matrix, major, swizzle):

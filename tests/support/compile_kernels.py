@@ -72,9 +72,8 @@ def compile_instead_of_launching(capability):
                     "constants": constants,
                 }
 
-    torch._scaled_mm = lambda *args, **options: (
-        None
-    )  # cuBLAS, like torch.mm, but with no form for meta tensors
+    # cuBLAS, like torch.mm, but with no form for meta tensors
+    torch._scaled_mm = lambda *args, **options: None
     device.current = lambda: gpu
     device.run = lambda kernel, *args, **constants: real_run(Compiling(kernel), *args, **constants)
     return records

@@ -143,9 +143,8 @@ class Server:
 
     def is_ready(self):
         if self.process.poll() is not None:
-            lines = re.findall(
-                r"^[^I|+].*", self.log.read_text(errors="replace"), re.M
-            )  # no news or tables
+            # no news or tables
+            lines = re.findall(r"^[^I|+].*", self.log.read_text(errors="replace"), re.M)
             raise RuntimeError("\n".join(["The server exited:", *lines]))
         try:
             return self.http("health/ready")[0] == 200

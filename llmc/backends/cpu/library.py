@@ -56,9 +56,8 @@ def size_of(kind: str) -> int:
 @cache
 def load_library(instruction_set: str) -> ctypes.CDLL:
     """Loaded from memory, so that the cache's folder may be read-only or forbid execution."""
-    handle = os.memfd_create(
-        "llmc-kernels"
-    )  # never closed: the loader tells libraries apart by their paths
+    # never closed: the loader tells libraries apart by their paths
+    handle = os.memfd_create("llmc-kernels")
     with open(handle, "wb", closefd=False) as file:
         file.write(shared_object(instruction_set))
     library = ctypes.CDLL(f"/proc/self/fd/{handle}")

@@ -136,14 +136,12 @@ class Driver:
     def _watch(self) -> None:
         while not self.ended:
             time.sleep(_TICK)
-            for rank in (
-                self._ranks if self._loaded else ()
-            ):  # counted in ticks, which stop while this process does
+            # counted in ticks, which stop while this process does
+            for rank in self._ranks if self._loaded else ():
                 self._silence[rank] += _TICK
             if self._fault() and not self.ended:
-                time.sleep(
-                    _GRACE
-                )  # a death makes the other ranks fail too, and their reports may come first
+                # a death makes the other ranks fail too, and their reports may come first
+                time.sleep(_GRACE)
                 advice = " The engine has stopped: load it again." if self._loaded else ""
                 self._end(f"{self._fault()}{advice}", status=1)
 

@@ -17,9 +17,8 @@ from llmc.weights.recipes import Array
 
 def open_ranks(folder: Path, manifest: Manifest, options: LoadOptions) -> "ParallelExecutor":
     member = torchrun_membership(manifest)
-    place(
-        folder, manifest, options, member or Membership(0, 0, manifest.ranks, "", 0)
-    )  # refuse before any starts
+    # refuse before any starts
+    place(folder, manifest, options, member or Membership(0, 0, manifest.ranks, "", 0))
     return ParallelExecutor(folder, manifest, options, member)
 
 
@@ -53,9 +52,8 @@ class ParallelExecutor:
 
         def result() -> StepOutput:
             stages = wait()[:: self._shards]
-            logprobs = {
-                row: dict(top) for row, top in stages[-1].pop("logprobs")
-            }  # JSON has no integer keys
+            # JSON has no integer keys
+            logprobs = {row: dict(top) for row, top in stages[-1].pop("logprobs")}
             output = StepOutput(**stages[-1], logprobs=logprobs)
             if taps := [stage["taps"] for stage in stages if stage["taps"] is not None]:
                 output.taps = np.concatenate(taps)

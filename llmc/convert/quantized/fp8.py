@@ -33,20 +33,20 @@ class Fp8Checkpoint(Checkpoint):
         if data.dtype != FLOAT8:
             return super().matrix(module, shape)
         if calibrated := self._named(module, _INPUT_SCALES):
-            self._scales(
-                calibrated
-            )  # unused: a product that rounds its input measures each token, and never clips
+            # unused: a product that rounds its input measures each token, and never clips
+            self._scales(calibrated)
         name = self._named(module, _WEIGHT_SCALES) or f"{module}.weight_scale"
         matrix = replace(Matrix.of(module, data), format="fp8", round_input=self.scheme.round_input)
         if self.scheme.block:
             height, width = self.scheme.block
             blocks = (-(-shape[0] // height), -(-shape[1] // width))
             stored = self.claim(name).shape
+            # a checkpoint may mix the kinds
             if stored == blocks or stored not in (
                 (1,),
                 (1, 1),
                 (shape[0], 1),
-            ):  # a checkpoint may mix the kinds
+            ):
                 return matrix.with_blocks(Weight.of(self._checked(name, blocks)), height, width)
         scales = self._scales(name, shape[0]).reshape(-1, 1)
         return replace(matrix, scale=Weight.of(np.broadcast_to(scales, (shape[0], 1))))

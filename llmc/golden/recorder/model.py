@@ -85,9 +85,8 @@ class Reference:
         models = [self._model, *([self._classifier] if self._request["head"] == "eos_classifier" else [])]
         modules = [(name, module) for model in models for name, module in model.named_modules()]
         for _, module in modules:
-            if hasattr(module, "base_layer") and hasattr(
-                module, "merge"
-            ):  # PEFT's, which a build merges first
+            # PEFT's, which a build merges first
+            if hasattr(module, "base_layer") and hasattr(module, "merge"):
                 module.merge()
         for name, module in modules:
             if "Norm" not in type(module).__name__:  # an engine keeps their weights in float32

@@ -52,9 +52,8 @@ def decoder(
 
 
 def llama(model: Module, config: Config) -> Value:
-    config.unsupported(
-        "rope_interleaved"
-    )  # transformers ignores it, and the trainer that wrote it does not
+    # transformers ignores it, and the trainer that wrote it does not
+    config.unsupported("rope_interleaved")
     bias = config.flag("attention_bias")
     return decoder(model, config, mlp(config, config.flag("mlp_bias")), qkv_bias=bias, output_bias=bias)
 

@@ -69,9 +69,8 @@ def _queues(b: Lowering, chosen: Value) -> tuple[Value, Value, tuple[Value, Valu
     queue = b.Reshape(queue, b.Shape(chosen))
     matches = b.cast(b.Equal(b.Unsqueeze(chosen, [2]), used), DataType.INT32)
     wanted = b.ReduceMax(matches, [1], keepdims=0)  # [tokens, used]
-    _, tokens = b.TopK(
-        b.Transpose(wanted), b.ReduceMax(lengths), outputs=2
-    )  # equal values keep their order
+    # equal values keep their order
+    _, tokens = b.TopK(b.Transpose(wanted), b.ReduceMax(lengths), outputs=2)
     place = b.GatherElements(b.CumSum(wanted, 0, exclusive=1), queue, axis=1)
     return used, tokens, (queue, b.cast(place, DataType.INT64))
 

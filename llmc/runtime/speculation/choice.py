@@ -108,9 +108,8 @@ def _check_vocabulary(own: Path, draft: Manifest, folder: Path, manifest: Manife
         ours, theirs = load_tokenizer(folder), load_tokenizer(own)
         for token in range(0, manifest.vocab_size, 1 + manifest.vocab_size // 1024):
             spellings = ours.token_bytes(token), theirs.token_bytes(token)
-            if (
-                None not in spellings and spellings[0] != spellings[1]
-            ):  # fine-tunes rename their special tokens
+            # fine-tunes rename their special tokens
+            if None not in spellings and spellings[0] != spellings[1]:
                 raise LlmcError(
                     f"The draft {own} has another vocabulary: its token {token} is {theirs.token_text(token)!r}, "
                     f"and this engine's {ours.token_text(token)!r}. Use a draft with the same tokenizer."

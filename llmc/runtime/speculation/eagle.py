@@ -87,9 +87,8 @@ class EagleHead(DraftEngine):
         if job not in self._backlogs or (shadow := super()._admit(job)) is None:
             self._backlogs.pop(job, None)  # or it would grow for as long as the head's pool is full
             return None
-        shadow.settings = SamplingParams().settings_row(
-            0, 1
-        )  # its vocabulary is not the engine's, nor its noise
+        # its vocabulary is not the engine's, nor its noise
+        shadow.settings = SamplingParams().settings_row(0, 1)
         if self._backlogs[job].start > shadow.scheduled + self.cache.block_size:
             shadow.salt = None  # too much of what it computes lacks features to offer it to others
         return shadow

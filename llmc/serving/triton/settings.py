@@ -72,9 +72,10 @@ def read_settings(folder: Path) -> Settings:
                 f"{brief(unknown[0])} is no setting. The settings are: heads, {', '.join(_LOAD_KEYS)}."
             )
         load = LoadOptions(**content)
+        # a folder, from the version's own, so that the repository can move
         if load.draft not in (
             None,
             "ngram",
-        ):  # a folder, from the version's own, so that the repository can move
+        ):
             load = replace(load, draft=str(folder / str(load.draft)))
         return Settings(role, heads, load)

@@ -55,9 +55,8 @@ class _Rewriter:
         }
 
     def add(self, node: ir.Node) -> None:
-        for old, new in zip(
-            node.outputs, self._lowered(node), strict=False
-        ):  # an updated cache has no twin
+        # an updated cache has no twin
+        for old, new in zip(node.outputs, self._lowered(node), strict=False):
             if new.shape is None:
                 new.dtype, new.shape = FLOAT, ir.Shape([None, width(old)])
             self.values[old] = new

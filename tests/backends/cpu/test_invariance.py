@@ -20,9 +20,8 @@ DECODERS = {
     "fp8": ("persimmon", {"quantize": "fp8", "kv_dtype": "fp8"}),
     "experts": ("granite-moe", {}),
 }
-PROMPTS = random_prompts(
-    200, 120, 131, 17, 1, 60, 14, 9
-)  # the second crosses into a new span while it decodes
+# the second crosses into a new span while it decodes
+PROMPTS = random_prompts(200, 120, 131, 17, 1, 60, 14, 9)
 DRAWS = {"max_tokens": 20, "ignore_eos": True, "logprobs": 5, "temperature": 1.0, "seed": 3}
 
 circumstances = st.fixed_dictionaries(

@@ -72,11 +72,12 @@ def test_every_name_exists_in_tensorrt_rtx():
                 assert exists(tensorrt_rtx, kinds[name], attributes), (
                     f"{path.name}: {name}.{'.'.join(attributes)}"
                 )
+    # or a renamed variable went unchecked
     assert seen == {
         *RUNTIME.values(),
         *BUILDER.values(),
         *RTX_ONLY.values(),
-    }  # or a renamed variable went unchecked
+    }
 
 
 @pytest.mark.parametrize(
@@ -87,9 +88,8 @@ def test_every_runtime_name_exists_in_tensorrt(path):
     missing = {
         attributes[0] for name, attributes in used if not exists(tensorrt, RUNTIME[name], attributes)
     }
-    assert used and missing <= {
-        "DynamicShapesKernelSpecializationStrategy"
-    }  # which is read for TensorRT-RTX alone
+    # which is read for TensorRT-RTX alone
+    assert used and missing <= {"DynamicShapesKernelSpecializationStrategy"}
 
 
 def test_the_plugin_spells_its_methods_as_tensorrt_does():

@@ -178,6 +178,5 @@ with llmc.load(sys.argv[1], kv_cache_tokens=64) as engine:
     )
     # FP8 weights are held as the file has them, beside the float32 table. int4's are repacked.
     as_stored = (folder / "model.weights").stat().st_size if format == "fp8" else 0
-    assert (
-        int(done.stdout) - as_stored < 2 * read_manifest(folder).parameters
-    )  # float32 would take 4 bytes each
+    # float32 would take 4 bytes each
+    assert int(done.stdout) - as_stored < 2 * read_manifest(folder).parameters
