@@ -64,7 +64,7 @@ class Interpreter:
 
     def _session(self, node: ir.Node) -> Any:
         op = op_of(node)
-        specs = tuple(value and _in_float32(Spec.of(value)) for value in node.inputs)
+        specs = tuple(_in_float32(Spec.of(value)) if value else None for value in node.inputs)
         if (op, specs) not in self._sessions:
             settings = self._onnxruntime.SessionOptions()
             settings.log_severity_level = 4

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ class ParallelExecutor:
         except BaseException:
             self.close()
             raise
-        limits = answers[0] | {"groups": tuple(CacheGroup(*group) for group in answers[0]["groups"])}
+        limits: dict[str, Any] = answers[0]
+        limits["groups"] = tuple(CacheGroup(*group) for group in answers[0]["groups"])
         if manifest.pp > 1:  # tokens are sampled in the last stage, so the first gets them from the host
             limits |= {"depth": manifest.pp, "feeds_back": False}
         self.limits = Limits(**limits)
