@@ -43,6 +43,7 @@ def test_smollm2_on_cpu(smollm2, built):
 
 
 @pytest.mark.kernels
+@pytest.mark.models
 def test_smollm2_on_cuda(smollm2, built):
     """One prompt of five tokens, since a step takes the interpreter ten seconds."""
     assert_passes(built(smollm2, "cuda", max_seq_len=64), PROJECT / "smollm2-short.golden")
