@@ -153,7 +153,7 @@ def test_quantised_weights(tiny, built, quantize, kv_dtype, picks):
 
 @pytest.mark.parametrize("picks", [0, -1], ids=["usual", "candidates"])
 def test_drafts_are_verified(tiny, built, picks):
-    """The prompt holds every token, so whatever comes next has a draft. Random weights soon repeat themselves."""
+    """Random weights soon repeat themselves, which gives the draft both right and wrong guesses."""
     prompts = [list(range(3, 127)), random_prompts(6)[0] * 3]
     with serving(
         built(tiny("llama"), "cuda", "bfloat16"), picks, max_batch_size=2, draft="ngram"

@@ -15,9 +15,8 @@ class NgramProposer(Proposer):
     default_tokens = 11
 
     def __init__(self) -> None:
-        self._packed: dict[
-            Job, bytearray
-        ] = {}  # each job's tokens, which `rfind` searches far faster than a loop
+        # Each job's tokens, which `rfind` searches far faster than a loop.
+        self._packed: dict[Job, bytearray] = {}
 
     def propose(self, counts: Mapping[Job, int]) -> dict[Job, tuple[int, ...]]:
         return {job: self._continuation(job, count) for job, count in counts.items()}

@@ -15,7 +15,7 @@ from llmc.runtime.speculation.proposer import Proposer
 
 _FREE_TOKENS_ON_CPU, _FREE_TOKENS_ON_GPU = 6, 100
 _BEST_GUESS = 0.8  # the acceptance that is assumed of a draft that has not been tried
-_EMPTY_PROPOSALS, _LOOK_AGAIN_ROUNDS = 4, 24
+_EMPTY_PROPOSALS, _LOOK_AGAIN_ROUNDS = 10, 24
 _MEMORY = 0.85  # the weight that the past keeps at each step
 
 
