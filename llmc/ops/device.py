@@ -103,9 +103,8 @@ def _nearest_fp8(x: tl.tensor) -> tl.tensor:
     """The interpreter's own conversion drops the carry into the exponent, and so halves some values."""
     bits = tl.abs(x).to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
-    subnormal = (tl.abs(x) + 16384.0).to(
-        tl.int32, bitcast=True
-    ) & 15  # the sum is rounded to steps of 2**-9
+    # The sum is rounded to steps of 2**-9.
+    subnormal = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 15
     code = tl.where(x == x, tl.where(tl.abs(x) < 2.0**-6, subnormal, normal), 127) | tl.where(x < 0, 128, 0)
     return code.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
 

@@ -75,9 +75,8 @@ class CacheManager:
     def __init__(self, groups: Iterable[CacheGroup], block_size: int) -> None:
         self.block_size = block_size
         self._groups = [_Group(group, block_size) for group in groups]
-        self._promised: dict[
-            bytes, Sequence
-        ] = {}  # keys of blocks that a running sequence is about to publish
+        # Keys of blocks that a running sequence is about to publish.
+        self._promised: dict[bytes, Sequence] = {}
 
     @property
     def capacity_tokens(self) -> int:

@@ -149,9 +149,8 @@ class Driver:
         statuses = {
             rank: status for rank, worker in self._workers.items() if (status := worker.poll()) is not None
         }
-        if (
-            dead := next(iter([*self._lost, *statuses]), None)
-        ) is not None:  # the first lost, since others follow
+        dead = next(iter([*self._lost, *statuses]), None)  # the first lost, since others follow
+        if dead is not None:
             how = f" ({_explain(statuses[dead])})" if dead in statuses else ", or its connection broke"
             return f"Rank {dead} died{how}."
         if (longest := max(self._silence)) > SILENT_SECONDS:
