@@ -40,7 +40,7 @@ TASKS = {
 
 def test_schemathesis_finds_no_server_error(server, tool):
     served = server.metric("llmc_http_requests_total", route="/v1/chat/completions", status="200")
-    options = "--checks=not_a_server_error", "--max-examples=25", "--seed=0", "--phases=coverage,fuzzing"
+    options = "--checks=not_a_server_error", "--max-examples=60", "--seed=0", "--phases=coverage,fuzzing"
     hooks = str(Path(__file__).with_name("schema_hooks.py"))
     more = "--suppress-health-check=all", "--request-timeout=120", "--max-redirects=0"
     tool(
